@@ -1,0 +1,199 @@
+//! Memory that another process, or the kernel, uses at the same time.
+
+use crate::Doing;
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+/// What a ring needs of its memory. The model checker supplies its own.
+///
+/// Every offset must lie within the memory, and a word's must be a multiple of 4.
+pub trait Memory {
+    /// Loads the word at `offset`.
+    ///
+    /// # Safety
+    /// See the trait.
+    unsafe fn load(&self, offset: usize, order: Ordering) -> u32;
+
+    /// Stores the word at `offset`.
+    ///
+    /// # Safety
+    /// See the trait.
+    unsafe fn store(&self, offset: usize, value: u32, order: Ordering);
+
+    /// Lends bytes for reading.
+    ///
+    /// # Safety
+    /// See the trait. The ring's protocol must keep writers away from them.
+    unsafe fn read<R>(&self, offset: usize, len: usize, read: impl FnOnce(&[u8]) -> R) -> R;
+
+    /// Lends bytes for writing.
+    ///
+    /// # Safety
+    /// See the trait. The ring's protocol must keep all others away from them.
+    unsafe fn write(&self, offset: usize, len: usize, fill: impl FnOnce(&mut [u8]));
+
+    /// Starts to take the line at `offset` from other cores' caches. Any offset is harmless.
+    fn claim(&self, _offset: usize) {}
+}
+
+/// A shared mapping.
+#[derive(Debug)]
+pub struct Mapping(MmapRaw);
+
+impl Mapping {
+    /// Makes and maps `len` zero bytes that live only as long as their descriptors and mappings.
+    pub fn create(name: &str, len: usize) -> io::Result<(Self, OwnedFd)> {
+        let make = || {
+            let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+            fs::ftruncate(&file, len as u64)?;
+            fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+            io::Result::Ok((Self::of_device(&file, 0, len)?, file))
+        };
+        make().doing(format_args!("making {len} bytes of shared memory"))
+    }
+
+    /// Maps a peer's memfd, if it holds `len` bytes and cannot shrink, which would be a SIGBUS.
+    pub fn adopt(file: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
+        let is_sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
+        if !is_sealed || (fs::fstat(file)?.st_size as u64) < len as u64 {
+            return Err(io::Error::other("its shared memory is too short or may shrink"));
+        }
+        Self::of_device(&file, 0, len)
+    }
+
+    /// Maps `len` bytes at `offset` of a descriptor.
+    pub fn of_device(file: &impl AsRawFd, offset: u64, len: usize) -> io::Result<Self> {
+        MmapOptions::new().offset(offset).len(len).map_raw(file.as_raw_fd()).map(Self)
+    }
+
+    /// The first byte.
+    #[inline]
+    pub fn base(&self) -> *mut u8 {
+        self.0.as_mut_ptr()
+    }
+
+    /// The size in bytes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The word at `offset`.
+    ///
+    /// # Panics
+    /// If there is none.
+    #[inline]
+    pub fn word(&self, offset: usize) -> &AtomicU32 {
+        assert!(offset.is_multiple_of(4) && offset < self.size() && self.size() - offset >= 4);
+        // SAFETY: just checked.
+        unsafe { self.word_unchecked(offset) }
+    }
+
+    #[inline]
+    unsafe fn word_unchecked(&self, offset: usize) -> &AtomicU32 {
+        debug_assert!(offset.is_multiple_of(4) && offset + 4 <= self.size());
+        // SAFETY: the caller keeps the word aligned and inside the mapping, which `self` holds.
+        unsafe { AtomicU32::from_ptr(self.base().add(offset).cast()) }
+    }
+}
+
+impl Memory for Mapping {
+    #[inline]
+    unsafe fn load(&self, offset: usize, order: Ordering) -> u32 {
+        // SAFETY: the trait's contract.
+        unsafe { self.word_unchecked(offset) }.load(order)
+    }
+
+    #[inline]
+    unsafe fn store(&self, offset: usize, value: u32, order: Ordering) {
+        // SAFETY: the trait's contract.
+        unsafe { self.word_unchecked(offset) }.store(value, order);
+    }
+
+    #[inline(always)]
+    unsafe fn read<R>(&self, offset: usize, len: usize, read: impl FnOnce(&[u8]) -> R) -> R {
+        debug_assert!(offset + len <= self.size());
+        // SAFETY: the trait's contract.
+        read(unsafe { std::slice::from_raw_parts(self.base().add(offset), len) })
+    }
+
+    #[inline(always)]
+    unsafe fn write(&self, offset: usize, len: usize, fill: impl FnOnce(&mut [u8])) {
+        debug_assert!(offset + len <= self.size());
+        // SAFETY: the trait's contract.
+        fill(unsafe { std::slice::from_raw_parts_mut(self.base().add(offset), len) });
+    }
+
+    #[inline]
+    fn claim(&self, offset: usize) {
+        let line = self.base().wrapping_add(offset);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch cannot fault and changes no memory.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: a prefetch cannot fault and changes no memory.
+        unsafe {
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+        let _ = line;
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod model {
+    //! Memory under loom, which reports every race between its words and bytes.
+
+    use super::Memory;
+    use loom::cell::UnsafeCell;
+    use loom::sync::atomic::AtomicU32;
+    use std::collections::HashMap;
+    use std::sync::Arc;
+    use std::sync::atomic::Ordering;
+
+    #[derive(Clone)]
+    pub struct Model {
+        words: Arc<HashMap<usize, AtomicU32>>,
+        octets: Arc<[UnsafeCell<[u8; 8]>]>,
+    }
+
+    impl Model {
+        #[expect(clippy::arc_with_non_send_sync, reason = "loom's threads are not real ones")]
+        pub fn new(len: usize, words: impl IntoIterator<Item = usize>) -> Self {
+            Self {
+                words: Arc::new(words.into_iter().map(|at| (at, AtomicU32::new(0))).collect()),
+                octets: (0..len / 8).map(|_| UnsafeCell::new([0; 8])).collect(),
+            }
+        }
+    }
+
+    impl Memory for Model {
+        unsafe fn load(&self, offset: usize, order: Ordering) -> u32 {
+            self.words[&offset].load(order)
+        }
+
+        unsafe fn store(&self, offset: usize, value: u32, order: Ordering) {
+            self.words[&offset].store(value, order);
+        }
+
+        unsafe fn read<R>(&self, offset: usize, len: usize, read: impl FnOnce(&[u8]) -> R) -> R {
+            let octets = &self.octets[offset / 8..][..len.div_ceil(8)];
+            // SAFETY: loom checks the access.
+            let bytes: Vec<u8> = octets.iter().flat_map(|o| o.with(|p| unsafe { *p })).collect();
+            read(&bytes[..len])
+        }
+
+        unsafe fn write(&self, offset: usize, len: usize, fill: impl FnOnce(&mut [u8])) {
+            let mut bytes = vec![[0; 8]; len.div_ceil(8)];
+            fill(&mut bytes.as_flattened_mut()[..len]);
+            for (octet, value) in self.octets[offset / 8..][..bytes.len()].iter().zip(bytes) {
+                // SAFETY: loom checks the access.
+                octet.with_mut(|p| unsafe { *p = value });
+            }
+        }
+    }
+}

@@ -1,0 +1,449 @@
+//! Makes a lossy [`Link`] a reliable, ordered and sealed [`Transport`].
+//!
+//! Frames are packed into numbered segments. Each transmission of a segment is a packet with a
+//! fresh number and the latest acknowledgement. All that can wait, reading the clock included,
+//! happens after the doorbell or while the link is idle.
+
+mod connection;
+mod inflow;
+mod outflow;
+mod path;
+mod pool;
+
+use crate::{Flow, Flush, Link, Nanos, Refusal, Sink, Transport};
+use connection::Connection;
+use inflow::Arrival;
+use pool::{Filled, Pool};
+use std::collections::VecDeque;
+use std::os::fd::RawFd;
+use unisono_uapi::control::JobKey;
+use unisono_uapi::packet::*;
+use unisono_uapi::{Rank, WIRE_VERSION};
+use zerocopy::FromBytes;
+
+/// Packets taken from the link in one poll.
+const POLL_BATCH: usize = 64;
+/// Full segments that leave without waiting for a flush, so that the receiver can start.
+const SEND_BATCH: usize = 8;
+/// Idle polls between readings of the clock.
+const POLLS_PER_TICK: u32 = 16;
+/// After this long without a tick, acknowledgements may have lain unread.
+const AWAY: Nanos = 200_000;
+
+/// Who this endpoint is, and what it needs to seal packets.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    /// The job's id.
+    pub job: u64,
+    /// The job's secret.
+    pub key: JobKey,
+    /// This endpoint's rank.
+    pub rank: Rank,
+    /// Every rank's incarnation.
+    pub incarnations: Vec<u64>,
+    /// Whether packets are encrypted and authenticated, or only carry a CRC.
+    pub is_sealed: bool,
+}
+
+impl Identity {
+    #[inline]
+    fn job_on_wire(&self) -> [u8; 6] {
+        let [low @ .., _, _] = self.job.to_le_bytes();
+        low
+    }
+}
+
+/// What has passed over the network, and what was dropped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Packets sent, of all kinds.
+    pub packets_sent: u64,
+    /// Authentic packets received.
+    pub packets_received: u64,
+    /// Segments sent again.
+    pub retransmits: u64,
+    /// Dropped: too short, too long, or not in the format.
+    pub malformed: u64,
+    /// Dropped: for another job or rank, or from a rank that has left.
+    pub foreign: u64,
+    /// Dropped: the seal or CRC is wrong.
+    pub damaged: u64,
+    /// Dropped: authentic, but seen before.
+    pub replayed: u64,
+}
+
+/// One reading of the clock.
+struct Tick {
+    now: Nanos,
+    /// The link was watched since the last tick.
+    is_prompt: bool,
+    /// Acknowledgements due by then leave now.
+    ack_by: Nanos,
+}
+
+#[derive(Debug, Default)]
+enum Slot {
+    #[default]
+    Unused,
+    Open(Box<Connection>),
+    Forgotten,
+}
+
+/// An opened packet whose frames from `at` on are still to be yielded.
+#[derive(Debug)]
+struct Undelivered {
+    peer: Rank,
+    packet: Filled,
+    at: usize,
+}
+
+/// A transport over the link `L`.
+#[derive(Debug)]
+pub struct Reliable<L> {
+    link: L,
+    identity: Identity,
+    slots: Vec<Slot>,
+    /// Connections that have changed since the last tick.
+    changed: Vec<Rank>,
+    /// Every open connection.
+    open: Vec<Rank>,
+    undelivered: VecDeque<Undelivered>,
+    pool: Pool,
+    /// No connection's timer is due before this.
+    next_deadline: Nanos,
+    last_tick: Nanos,
+    idle_polls: u32,
+    /// Counts the times that the caller turned from sending to waiting.
+    epoch: u64,
+    has_new_frames: bool,
+    is_holding: bool,
+    is_ack_urgent: bool,
+    wants_poll: bool,
+    counters: Counters,
+}
+
+impl<L: Link> Reliable<L> {
+    /// A transport that takes datagrams of up to `datagram_limit` bytes from `link`.
+    pub fn new(link: L, identity: Identity, datagram_limit: usize) -> Self {
+        Self {
+            slots: identity.incarnations.iter().map(|_| Slot::Unused).collect(),
+            last_tick: link.now(),
+            link,
+            identity,
+            changed: Vec::new(),
+            open: Vec::new(),
+            undelivered: VecDeque::new(),
+            pool: Pool::new(datagram_limit),
+            next_deadline: Nanos::MAX,
+            idle_polls: 0,
+            epoch: 1,
+            has_new_frames: false,
+            is_holding: false,
+            is_ack_urgent: false,
+            wants_poll: false,
+            counters: Counters::default(),
+        }
+    }
+
+    /// The link.
+    pub fn link(&self) -> &L {
+        &self.link
+    }
+
+    /// The counts so far.
+    pub fn counters(&self) -> Counters {
+        self.counters
+    }
+
+    /// Opens the connection to `peer` if need be, and lists it as changed.
+    #[inline]
+    fn touch(&mut self, peer: Rank) {
+        match self.slots.get_mut(peer.index()) {
+            Some(Slot::Open(connection)) if !connection.is_listed => {
+                connection.is_listed = true;
+                self.changed.push(peer);
+            }
+            Some(Slot::Unused) => self.open_connection(peer),
+            _ => {}
+        }
+    }
+
+    #[cold]
+    fn open_connection(&mut self, peer: Rank) {
+        let connection = Connection::new(&self.identity, peer, self.link.datagram_limit(peer));
+        self.slots[peer.index()] = Slot::Open(Box::new(connection));
+        self.open.push(peer);
+        self.touch(peer);
+    }
+
+    /// Services the connections that changed, or all if a timer is due or `is_leaving`, which
+    /// sends every acknowledgement owed.
+    fn tick(&mut self, is_leaving: bool) {
+        let now = self.link.now();
+        let is_prompt = now - std::mem::replace(&mut self.last_tick, now) < AWAY;
+        let tick = Tick { now, is_prompt, ack_by: if is_leaving { Nanos::MAX - 1 } else { now } };
+        let is_full_round = is_leaving || self.next_deadline <= now;
+        if is_full_round {
+            self.next_deadline = Nanos::MAX;
+        }
+        let sent_before = self.counters.packets_sent;
+        for peer in if is_full_round { &self.open } else { &self.changed } {
+            if let Slot::Open(connection) = &mut self.slots[peer.index()] {
+                let deadline = connection.service(&mut self.link, &tick, &mut self.counters);
+                self.next_deadline = self.next_deadline.min(deadline);
+                connection.is_listed = connection.is_holding;
+            }
+        }
+        if self.is_holding {
+            self.changed
+                .retain(|peer| matches!(&self.slots[peer.index()], Slot::Open(c) if c.is_listed));
+        } else {
+            self.changed.clear();
+        }
+        (self.is_ack_urgent, self.idle_polls) = (false, 0);
+        if self.counters.packets_sent != sent_before {
+            self.link.flush();
+        }
+    }
+
+    /// Takes one datagram from the link. Returns false if there is none.
+    #[inline]
+    fn receive(&mut self) -> bool {
+        // One copy: the link gets its buffer back at once, and frames come out aligned.
+        let copied = self.link.recv(|datagram| {
+            let mut bytes = self.pool.take();
+            let len = bytes.get_mut(..datagram.len()).map_or(0, |room| {
+                room.copy_from_slice(datagram);
+                datagram.len()
+            });
+            Filled { bytes, len }
+        });
+        let Some(packet) = copied else { return false };
+        if let Some(unused) = self.admit(packet) {
+            self.pool.give(unused.bytes);
+        }
+        true
+    }
+
+    /// Checks and opens a packet, and acts on it. Returns it unless its frames are wanted.
+    #[inline]
+    fn admit(&mut self, mut packet: Filled) -> Option<Filled> {
+        let header =
+            Header::read_from_prefix(&packet.bytes[..packet.len]).map(|(header, _)| header);
+        let Some(header) = header.ok().filter(|header| header.version == WIRE_VERSION) else {
+            self.counters.malformed += 1;
+            return Some(packet);
+        };
+        let peer = Rank(header.source.get());
+        let is_ours = header.job == self.identity.job_on_wire()
+            && header.destination.get() == self.identity.rank.0;
+        if is_ours {
+            self.touch(peer);
+        }
+        let Some(Slot::Open(connection)) = self.slots.get_mut(peer.index()).filter(|_| is_ours)
+        else {
+            self.counters.foreign += 1;
+            return Some(packet);
+        };
+        let number = header.number.get();
+        let Some(body_len) = connection.opener.open(number, &mut packet.bytes[..packet.len]) else {
+            self.counters.damaged += 1;
+            return Some(packet);
+        };
+        if !connection.replays.admit(number) {
+            self.counters.replayed += 1;
+            return Some(packet);
+        }
+        let sack_bytes = usize::from(header.flags & SACK_MASK) * 8;
+        let Some(records_len) = body_len.checked_sub(sack_bytes) else {
+            self.counters.malformed += 1;
+            return Some(packet);
+        };
+        self.counters.packets_received += 1;
+        packet.len = HEADER_BYTES + records_len;
+        let (sack, _) = packet.bytes[packet.len..][..sack_bytes].as_chunks();
+        connection.outflow.on_ack(&mut self.pool, header.ack.get(), sack);
+        if records_len == 0 {
+            return Some(packet);
+        }
+        let wants_ack = header.flags & ACK_NOW != 0;
+        let arrival = connection.inflow.on_segment(header.segment.get(), packet, wants_ack);
+        self.is_ack_urgent |= connection.inflow.is_ack_urgent();
+        let mut next = match arrival {
+            Arrival::InOrder(packet) => Some(packet),
+            Arrival::Early => None,
+            Arrival::Useless(packet) => return Some(packet),
+        };
+        while let Some(packet) = next {
+            self.undelivered.push_back(Undelivered { peer, packet, at: HEADER_BYTES });
+            next = connection.inflow.next_in_order();
+        }
+        None
+    }
+
+    /// Yields the frames of opened packets.
+    #[inline]
+    fn deliver(&mut self, sink: &mut impl Sink) -> Flow {
+        while let Some(Undelivered { peer, packet, at }) = self.undelivered.front_mut() {
+            let mut flow = Flow::Continue;
+            while *at < packet.len && flow == Flow::Continue {
+                let Some((frame, rest)) = split_record(&packet.bytes[*at..packet.len]) else {
+                    self.counters.malformed += 1;
+                    *at = packet.len;
+                    break;
+                };
+                *at = packet.len - rest.len();
+                flow = sink.frame(*peer, frame);
+            }
+            if let Some(done) = self.undelivered.pop_front_if(|it| it.at == it.packet.len) {
+                self.pool.give(done.packet.bytes);
+            }
+            if flow == Flow::Stop {
+                return Flow::Stop;
+            }
+        }
+        Flow::Continue
+    }
+}
+
+impl<L: Link> Transport for Reliable<L> {
+    fn now(&self) -> Nanos {
+        self.link.now()
+    }
+
+    #[inline]
+    fn frame_limit(&self, peer: Rank) -> usize {
+        connection::segment_limit(self.link.datagram_limit(peer)) - RECORD_PREFIX
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        peer: Rank,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), Refusal> {
+        self.touch(peer);
+        let Slot::Open(connection) = &mut self.slots[peer.index()] else {
+            return Err(Refusal::Dead);
+        };
+        if !connection.outflow.append(&mut self.pool, connection.segment_limit, len, fill) {
+            return Err(Refusal::Full);
+        }
+        connection.note_new_frame();
+        self.has_new_frames = true;
+        if connection.outflow.unsent() > SEND_BATCH
+            && connection.send_new(&mut self.link, 1, &mut self.counters)
+        {
+            self.link.flush();
+            connection.outflow.stamp(self.link.now());
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn flush(&mut self, how: Flush) {
+        self.epoch += u64::from(how == Flush::All);
+        if !(std::mem::take(&mut self.has_new_frames) || self.is_holding && how == Flush::All) {
+            return;
+        }
+        let mut has_sent = false;
+        self.is_holding = false;
+        for peer in &self.changed {
+            let Slot::Open(connection) = &mut self.slots[peer.index()] else { continue };
+            connection.judge_burst(&self.link, self.epoch);
+            connection.is_holding &= how == Flush::UnlessBurst;
+            self.is_holding |= connection.is_holding;
+            let keep = usize::from(connection.is_holding);
+            has_sent |= connection.send_new(&mut self.link, keep, &mut self.counters);
+            self.wants_poll |=
+                connection.outflow.unsent() > keep || has_sent && connection.outflow.is_filling();
+        }
+        if has_sent {
+            self.link.flush();
+            // A caller that only sends must see acknowledgements before it takes silence for loss.
+            self.wants_poll |= self.next_deadline <= self.link.now();
+            if self.wants_poll {
+                self.link.attend();
+                (0..POLL_BATCH)
+                    .take_while(|_| self.undelivered.len() < POLL_BATCH && self.receive())
+                    .count();
+            }
+            self.tick(false);
+        }
+    }
+
+    #[inline]
+    fn is_holding(&self) -> bool {
+        self.is_holding
+    }
+
+    #[inline]
+    fn wants_poll(&self) -> bool {
+        self.wants_poll
+    }
+
+    #[inline]
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        self.wants_poll = false;
+        let mut any = !self.undelivered.is_empty();
+        for _ in 0..POLL_BATCH {
+            if self.deliver(sink) == Flow::Stop {
+                if self.is_ack_urgent {
+                    self.tick(false);
+                }
+                return true;
+            }
+            if !self.receive() {
+                break;
+            }
+            any = true;
+        }
+        self.idle_polls += 1;
+        if any || !self.changed.is_empty() || self.idle_polls >= POLLS_PER_TICK {
+            self.tick(false);
+        }
+        any
+    }
+
+    fn attend(&mut self, _sink: &mut impl Sink) {
+        self.link.attend();
+        self.idle_polls = POLLS_PER_TICK;
+    }
+
+    fn descriptors(&self) -> Vec<RawFd> {
+        self.link.descriptors()
+    }
+
+    fn arm(&mut self) -> Option<Nanos> {
+        self.flush(Flush::All);
+        if !self.undelivered.is_empty() || self.receive() {
+            return Some(0);
+        }
+        self.tick(true);
+        (self.next_deadline != Nanos::MAX)
+            .then(|| self.next_deadline.saturating_sub(self.last_tick))
+    }
+
+    fn disarm(&mut self) {
+        // A packet would have ended the sleep, so nothing has lain unread.
+        self.last_tick = self.link.now();
+    }
+
+    fn is_settled(&self) -> bool {
+        self.open.iter().all(|peer| match &self.slots[peer.index()] {
+            Slot::Open(connection) => connection.outflow.is_empty(),
+            Slot::Unused | Slot::Forgotten => true,
+        })
+    }
+
+    fn forget(&mut self, peer: Rank, sink: &mut impl Sink) {
+        // A rank that was killed had no time to wait for acknowledgements.
+        self.link.attend();
+        (0..4 * WINDOW).take_while(|_| self.receive()).count();
+        while self.deliver(sink) == Flow::Stop {}
+        self.slots[peer.index()] = Slot::Forgotten;
+        self.open.retain(|&other| other != peer);
+    }
+}

@@ -1,0 +1,315 @@
+//! The transport between ranks on one host: a ring in a memfd for each direction in use.
+
+mod contact;
+mod heap;
+pub mod ring;
+mod segment;
+mod socket;
+
+pub use heap::Heap;
+pub use segment::{Block, Segment};
+
+use crate::memory::Mapping;
+use crate::{Doing, Flow, Loss, Nanos, Refusal, Sink, Transport, unix};
+use foldhash::{HashMap, HashSet};
+use ring::{Consumer, Geometry, Popped, Producer};
+use rustix::event::epoll;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use unisono_uapi::Rank;
+use unisono_uapi::frame::PAYLOAD_OFFSET;
+
+/// Frames taken from one peer in one poll, so that no peer starves the others.
+const POLL_BATCH: u32 = 64;
+/// A sleeper looks again this soon after asking for the doorbell; see `ring::take_flag`.
+const FIRST_SLEEP: Nanos = 1_000_000;
+const LONGEST_SLEEP: Nanos = 1_000_000_000;
+
+/// A listener that exists before the job's ranks know of each other.
+#[derive(Debug)]
+pub struct Listener(OwnedFd);
+
+impl Listener {
+    /// Listens under the endpoint's incarnation.
+    pub fn bind(incarnation: u64) -> io::Result<Self> {
+        let socket = unix::listen(incarnation, rustix::net::SocketType::SEQPACKET);
+        socket.map(Self).doing("opening the shared-memory listener")
+    }
+}
+
+#[derive(Debug)]
+struct Outbound {
+    ring: Producer<Mapping>,
+    /// The last send was refused, so a sleep should end when there is room.
+    is_blocked: bool,
+    socket: OwnedFd,
+    shared_segments: HashSet<u64>,
+}
+
+impl Drop for Outbound {
+    fn drop(&mut self) {
+        self.ring.leave();
+    }
+}
+
+#[derive(Debug)]
+struct Inbound {
+    ring: Consumer<Mapping>,
+    socket: OwnedFd,
+    pid: libc::pid_t,
+}
+
+#[derive(Debug, Default)]
+struct Peer {
+    outbound: Option<Box<Outbound>>,
+    inbound: Option<Box<Inbound>>,
+    /// Its incarnation, if it is on this host and not lost.
+    name: Option<u64>,
+}
+
+/// The shared-memory transport.
+#[derive(Debug)]
+pub struct Shm {
+    peers: Vec<Peer>,
+    /// The peers with an inbound ring.
+    senders: Vec<Rank>,
+    /// Where in `senders` the next poll starts.
+    turn: usize,
+    geometry: Geometry,
+    rank: Rank,
+    job: u64,
+    listener: OwnedFd,
+    epoll: OwnedFd,
+    /// Accepted connections whose first letter has not come yet.
+    strangers: HashMap<RawFd, OwnedFd>,
+    /// Losses that `attend` has yet to report.
+    losses: Vec<(Rank, Loss)>,
+    /// A letter found the kernel's queues full, and no descriptor tells when they drain.
+    must_retry: bool,
+    is_armed: bool,
+}
+
+impl Shm {
+    /// The transport of `rank`. `names` holds the incarnation of each rank on this host.
+    pub fn new(
+        listener: Listener,
+        job: u64,
+        rank: Rank,
+        names: &[Option<u64>],
+    ) -> io::Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).doing("making an epoll set")?;
+        contact::watch(&epoll, &listener.0, contact::Token::Listener)?;
+        Ok(Self {
+            peers: names.iter().map(|&name| Peer { name, ..Peer::default() }).collect(),
+            senders: Vec::new(),
+            turn: 0,
+            geometry: geometry_for(names.iter().flatten().count()),
+            rank,
+            job,
+            listener: listener.0,
+            epoll,
+            strangers: HashMap::default(),
+            losses: Vec::new(),
+            must_retry: false,
+            is_armed: false,
+        })
+    }
+
+    /// Yields up to `most` frames. Returns `None` if there was none, else the last verdict.
+    #[inline(always)]
+    fn drain(&mut self, peer: Rank, most: u32, sink: &mut impl Sink) -> Option<Flow> {
+        let mut verdict = None;
+        for _ in 0..most {
+            let Some(inbound) = &mut self.peers[peer.index()].inbound else { break };
+            let popped = inbound.ring.pop(
+                #[inline(always)]
+                |frame| sink.frame(peer, frame),
+            );
+            if popped == Popped::Empty {
+                break;
+            }
+            if inbound.ring.report() {
+                socket::ring_doorbell(&inbound.socket);
+            }
+            match popped {
+                Popped::Frame(Flow::Stop) => return Some(Flow::Stop),
+                Popped::Mark => self.read_inbound_mail(peer, sink),
+                Popped::Corrupt => self.break_off(peer, "its ring holds an impossible length"),
+                Popped::Frame(Flow::Continue) | Popped::Empty => {}
+            }
+            verdict = Some(Flow::Continue);
+        }
+        verdict
+    }
+
+    /// Stops reading from `peer` at once.
+    #[cold]
+    fn break_off(&mut self, peer: Rank, why: impl ToString) {
+        self.peers[peer.index()].inbound = None;
+        self.losses.push((peer, Loss::Broken(why.to_string())));
+    }
+
+    #[inline(always)]
+    fn outbound(&mut self, peer: Rank) -> Result<&mut Outbound, Refusal> {
+        if self.peers[peer.index()].outbound.is_none() {
+            self.connect(peer)?;
+        }
+        self.peers[peer.index()].outbound.as_deref_mut().ok_or(Refusal::Dead)
+    }
+}
+
+/// Rings shrink as a host's ranks grow, which bounds an all-to-all's memory.
+fn geometry_for(ranks_on_host: usize) -> Geometry {
+    let data_bytes = ((4 << 20) / ranks_on_host.next_power_of_two()).clamp(32 << 10, 512 << 10);
+    Geometry::new(data_bytes as u32 / 512, data_bytes as u64).expect("both are powers of two")
+}
+
+impl Transport for Shm {
+    #[inline]
+    fn frame_limit(&self, _peer: Rank) -> usize {
+        self.geometry.frame_limit()
+    }
+
+    /// The receiver copies one frame out while the sender copies the next one in.
+    #[inline]
+    fn best_frame(&self, _peer: Rank, len: usize) -> usize {
+        ((len / 8).next_power_of_two().clamp(4 << 10, 32 << 10) + PAYLOAD_OFFSET)
+            .min(self.geometry.frame_limit())
+    }
+
+    #[inline(always)]
+    fn send(
+        &mut self,
+        peer: Rank,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), Refusal> {
+        let outbound = self.outbound(peer)?;
+        let is_sent = outbound.ring.push(len, fill);
+        outbound.is_blocked = !is_sent;
+        if outbound.ring.take_doorbell_request() {
+            socket::ring_doorbell(&outbound.socket);
+        }
+        if is_sent { Ok(()) } else { Err(Refusal::Full) }
+    }
+
+    #[inline]
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        let mut any = false;
+        for _ in 0..self.senders.len() {
+            self.turn = if self.turn + 1 < self.senders.len() { self.turn + 1 } else { 0 };
+            match self.drain(self.senders[self.turn], POLL_BATCH, sink) {
+                Some(Flow::Stop) => return true,
+                verdict => any |= verdict.is_some(),
+            }
+        }
+        any
+    }
+
+    #[inline(always)]
+    fn poll_peer(&mut self, peer: Rank, sink: &mut impl Sink) -> bool {
+        self.drain(peer, POLL_BATCH, sink).is_some()
+    }
+
+    fn attend(&mut self, sink: &mut impl Sink) {
+        self.must_retry = false;
+        self.serve_sockets(sink);
+        while !self.losses.is_empty() {
+            let (peer, loss) = self.losses.remove(0);
+            if self.peers[peer.index()].name.is_some() {
+                self.forget(peer, sink);
+                sink.lost(peer, loss);
+            }
+        }
+    }
+
+    fn descriptors(&self) -> Vec<RawFd> {
+        vec![self.epoll.as_raw_fd()]
+    }
+
+    fn arm(&mut self) -> Option<Nanos> {
+        let mut has_work = !self.losses.is_empty();
+        let mut asked_anew = false;
+        for peer in &mut self.peers {
+            if let Some(inbound) = &peer.inbound {
+                asked_anew |= inbound.ring.request_doorbell(true);
+                has_work |= inbound.ring.is_ready();
+            }
+            if let Some(outbound) = peer.outbound.as_mut().filter(|outbound| outbound.is_blocked) {
+                asked_anew |= outbound.ring.request_doorbell(true);
+                outbound.is_blocked = !outbound.ring.has_room();
+                has_work |= !outbound.is_blocked;
+            }
+        }
+        self.is_armed = true;
+        let is_brief = asked_anew || self.must_retry;
+        Some(if has_work {
+            0
+        } else if is_brief {
+            FIRST_SLEEP
+        } else {
+            LONGEST_SLEEP
+        })
+    }
+
+    fn disarm(&mut self) {
+        if std::mem::take(&mut self.is_armed) {
+            for inbound in
+                self.senders.iter().filter_map(|peer| self.peers[peer.index()].inbound.as_ref())
+            {
+                inbound.ring.request_doorbell(false);
+            }
+        }
+    }
+
+    fn forget(&mut self, peer: Rank, sink: &mut impl Sink) {
+        // Its last words may be in a ring that is still waiting at the listener.
+        self.serve_sockets(sink);
+        let waiting = self.peers[peer.index()].inbound.as_ref().map_or(0, |i| i.ring.capacity());
+        for _ in 0..waiting {
+            if self.drain(peer, 1, sink).is_none() {
+                break;
+            }
+        }
+        let gone = std::mem::take(&mut self.peers[peer.index()]);
+        // A forked child may hold the sockets open, and so keep them in the set.
+        gone.inbound.inspect(|inbound| contact::unwatch(&self.epoll, &inbound.socket));
+        gone.outbound.inspect(|outbound| contact::unwatch(&self.epoll, &outbound.socket));
+        self.senders.retain(|&sender| sender != peer);
+    }
+
+    #[inline]
+    fn shares_memory(&self, _peer: Rank) -> bool {
+        true
+    }
+
+    #[inline]
+    fn share(&mut self, peer: Rank, segment: &Segment) -> Result<(), Refusal> {
+        if self.outbound(peer)?.shared_segments.contains(&segment.id()) {
+            return Ok(());
+        }
+        self.send_segment(peer, segment)
+    }
+
+    fn read(&mut self, peer: Rank, address: u64, into: &mut [u8]) -> io::Result<()> {
+        let inbound =
+            self.peers[peer.index()].inbound.as_ref().ok_or(io::ErrorKind::NotConnected)?;
+        let local = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
+        let remote = libc::iovec { iov_base: address as *mut _, iov_len: into.len() };
+        // SAFETY: the kernel writes only to `into`, and checks the remote range.
+        let read = unsafe { libc::process_vm_readv(inbound.pid, &local, 1, &remote, 1, 0) };
+        if read < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // Had the peer died or run another program, its pid could name other memory by now.
+        if read as usize != into.len() || socket::has_hung_up(&inbound.socket) {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        Ok(())
+    }
+
+    fn stands_by(&self, peer: Rank) -> bool {
+        let inbound = self.peers[peer.index()].inbound.as_ref();
+        inbound.is_some_and(|inbound| !inbound.ring.producer_has_left())
+    }
+}

@@ -1,0 +1,140 @@
+//! The contract between the messaging core and a device.
+
+use crate::Nanos;
+use crate::shm::Segment;
+use std::io;
+use std::os::fd::RawFd;
+use unisono_uapi::Rank;
+
+/// Why a transport did not take a frame. It never queues for the caller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// There is no room now. Poll, and try again.
+    Full,
+    /// The peer is lost. [`Transport::attend`] reports why.
+    Dead,
+}
+
+/// How a transport lost a peer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Loss {
+    /// The peer's end closed.
+    Disconnected,
+    /// The peer broke the protocol, or this side lacked a resource.
+    Broken(String),
+}
+
+/// Whether a poll should go on after a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    /// Yield further frames.
+    Continue,
+    /// Leave further frames for the next poll.
+    Stop,
+}
+
+/// What a flush may keep back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flush {
+    /// Nothing: the caller is about to wait.
+    All,
+    /// The tail of a burst, which the next send would join. A lone frame always leaves.
+    UnlessBurst,
+}
+
+/// Takes what a transport yields.
+pub trait Sink {
+    /// The next frame from `peer`, aligned to 8 bytes.
+    fn frame(&mut self, peer: Rank, frame: &[u8]) -> Flow;
+
+    /// A segment that a peer has shared, before any frame sent after the sharing.
+    fn segment(&mut self, _segment: Segment) {}
+
+    /// `peer` is lost, and all its frames have been yielded.
+    fn lost(&mut self, peer: Rank, loss: Loss);
+}
+
+/// Carries frames reliably and in order to each peer.
+pub trait Transport {
+    /// The time by this transport's clock, which is virtual in a simulation.
+    fn now(&self) -> Nanos {
+        crate::now()
+    }
+
+    /// The largest frame for `peer`.
+    fn frame_limit(&self, peer: Rank) -> usize;
+
+    /// The frame size at which a message of `len` bytes reaches `peer` soonest.
+    fn best_frame(&self, peer: Rank, _len: usize) -> usize {
+        self.frame_limit(peer)
+    }
+
+    /// Lends `len` bytes, aligned to 8, for `fill` to write a frame in. If it panics, nothing is
+    /// sent. The frame may wait for [`flush`](Self::flush).
+    fn send(&mut self, peer: Rank, len: usize, fill: impl FnOnce(&mut [u8]))
+    -> Result<(), Refusal>;
+
+    /// Sends the frames taken so far on their way.
+    fn flush(&mut self, _how: Flush) {}
+
+    /// Whether [`Flush::UnlessBurst`] has kept frames back.
+    fn is_holding(&self) -> bool {
+        false
+    }
+
+    /// Whether a caller that only sends should poll, so that its frames keep leaving.
+    fn wants_poll(&self) -> bool {
+        false
+    }
+
+    /// Yields a bounded number of frames. Returns whether anything arrived.
+    fn poll(&mut self, sink: &mut impl Sink) -> bool;
+
+    /// Like [`poll`](Self::poll), but free to look at `peer` alone.
+    #[inline]
+    fn poll_peer(&mut self, _peer: Rank, sink: &mut impl Sink) -> bool {
+        self.poll(sink)
+    }
+
+    /// Does what is too slow for every poll: new contacts, lost peers, timers. Call it every few
+    /// tens of microseconds while polling, and after a sleep. It ignores [`Flow::Stop`].
+    fn attend(&mut self, sink: &mut impl Sink);
+
+    /// The descriptors to sleep on. They stay the same for the transport's life.
+    fn descriptors(&self) -> Vec<RawFd>;
+
+    /// Has a descriptor turn readable at the next frame, or when a full peer has room. Returns
+    /// the longest sleep that is safe, which is 0 if there is work already.
+    fn arm(&mut self) -> Option<Nanos>;
+
+    /// Undoes [`arm`](Self::arm).
+    fn disarm(&mut self);
+
+    /// Whether every frame taken would still arrive if this process ended now.
+    fn is_settled(&self) -> bool {
+        true
+    }
+
+    /// Yields all that has arrived from `peer`, and refuses it from then on.
+    fn forget(&mut self, peer: Rank, sink: &mut impl Sink);
+
+    /// Whether `peer` can map this side's segments and, if the kernel allows, read its memory.
+    fn shares_memory(&self, _peer: Rank) -> bool {
+        false
+    }
+
+    /// Passes `segment` to `peer`, unless that was done before.
+    fn share(&mut self, _peer: Rank, _segment: &Segment) -> Result<(), Refusal> {
+        Err(Refusal::Dead)
+    }
+
+    /// Copies from `address` in `peer`'s memory.
+    fn read(&mut self, _peer: Rank, _address: u64, _into: &mut [u8]) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Whether `peer` still stands by the memory it offered. Ask after reading that memory.
+    fn stands_by(&self, _peer: Rank) -> bool {
+        false
+    }
+}

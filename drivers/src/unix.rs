@@ -1,0 +1,74 @@
+//! Abstract Unix sockets, which leave no file behind, and sleeping on descriptors.
+
+use crate::Nanos;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Result;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+fn address(name: u64) -> Result<SocketAddrUnix> {
+    SocketAddrUnix::new_abstract_name(format!("unisono-{name:016x}").as_bytes())
+}
+
+/// A non-blocking listener under `name`.
+pub fn listen(name: u64, kind: SocketType) -> Result<OwnedFd> {
+    let socket = net::socket_with(AddressFamily::UNIX, kind, FLAGS, None)?;
+    net::bind(&socket, &address(name)?)?;
+    net::listen(&socket, i32::MAX)?;
+    Ok(socket)
+}
+
+/// A non-blocking connection to this user's listener under `name`.
+pub fn connect(name: u64, kind: SocketType) -> Result<OwnedFd> {
+    let socket = net::socket_with(AddressFamily::UNIX, kind, FLAGS, None)?;
+    net::connect(&socket, &address(name)?)?;
+    // Anyone can take an abstract name once its owner has gone.
+    own_users_process(&socket).ok_or(rustix::io::Errno::CONNREFUSED)?;
+    Ok(socket)
+}
+
+/// The next non-blocking connection from this user. Other users' connections are closed.
+pub fn accept(listener: impl AsFd) -> Result<OwnedFd> {
+    loop {
+        let socket = net::accept_with(&listener, FLAGS)?;
+        if own_users_process(&socket).is_some() {
+            return Ok(socket);
+        }
+    }
+}
+
+/// The process at the other end, if it is this user's. It is 0 if outside this PID namespace.
+pub fn own_users_process(socket: impl AsFd) -> Option<libc::pid_t> {
+    use std::os::fd::AsRawFd;
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    let (fd, into) = (socket.as_fd().as_raw_fd(), (&raw mut peer).cast());
+    // SAFETY: `len` is the size of `peer`. rustix's wrapper cannot hold a pid of 0.
+    let status =
+        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) };
+    (status == 0 && peer.uid == rustix::process::geteuid().as_raw()).then_some(peer.pid)
+}
+
+/// `nanos` for a system call.
+pub fn timespec(nanos: Nanos) -> Timespec {
+    Timespec { tv_sec: (nanos / 1_000_000_000) as _, tv_nsec: (nanos % 1_000_000_000) as _ }
+}
+
+/// Sleeps until a descriptor is readable, a signal comes, or `timeout` passes. Returns whether
+/// one is readable.
+///
+/// # Safety
+/// The descriptors must stay open throughout.
+pub unsafe fn sleep_on(descriptors: &[RawFd], timeout: Option<Nanos>) -> bool {
+    const MOST: usize = 8;
+    assert!((1..=MOST).contains(&descriptors.len()));
+    let mut set: [PollFd<'_>; MOST] = std::array::from_fn(|i| {
+        // SAFETY: the caller's promise.
+        let fd = unsafe { BorrowedFd::borrow_raw(descriptors[i % descriptors.len()]) };
+        PollFd::from_borrowed_fd(fd, PollFlags::IN)
+    });
+    rustix::event::poll(&mut set[..descriptors.len()], timeout.map(timespec).as_ref())
+        .is_ok_and(|ready| ready > 0)
+}

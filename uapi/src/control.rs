@@ -1,0 +1,170 @@
+//! Messages between a rank and its host's agent, and the framing of every control stream.
+//!
+//! A message is a version byte, a 32-bit length, and that many bytes of postcard.
+
+use crate::{Rank, WIRE_VERSION};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use std::net::IpAddr;
+
+/// The variable that names the agent's abstract socket.
+pub const AGENT_VARIABLE: &str = "UNISONO_AGENT";
+/// The variable that holds a process's rank.
+pub const RANK_VARIABLE: &str = "UNISONO_RANK";
+/// The variable that holds the number of ranks.
+pub const SIZE_VARIABLE: &str = "UNISONO_SIZE";
+/// The largest control message.
+pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
+const PREFIX_BYTES: usize = 5;
+
+/// The secret from which a job's keys derive.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct JobKey(pub [u8; 32]);
+
+impl std::fmt::Debug for JobKey {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("JobKey(..)")
+    }
+}
+
+/// What every rank is told about its job.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    /// Tells this job's packets from others'. Not secret.
+    pub job: u64,
+    /// The job's secret.
+    pub key: JobKey,
+    /// For each rank, a number that it shares with the ranks of its host.
+    pub host_of: Vec<u32>,
+}
+
+/// One of a host's addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HostAddress {
+    /// The address.
+    pub ip: IpAddr,
+    /// The largest datagram that the rank takes there.
+    pub datagram_limit: u16,
+}
+
+/// How to reach a rank over the network.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NetCard {
+    /// Its addresses, the preferred one first.
+    pub addresses: Vec<HostAddress>,
+    /// Its UDP port.
+    pub port: u16,
+    /// Whether it seals packets.
+    pub sealed: bool,
+}
+
+/// How to reach a rank.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Card {
+    /// Drawn afresh for each endpoint. It names the endpoint's Unix socket and salts its keys.
+    pub incarnation: u64,
+    /// The most unmatched messages that it holds for one sender.
+    pub max_unmatched: u32,
+    /// Present if it has opened a network socket.
+    pub net: Option<NetCard>,
+}
+
+/// How a rank left its job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Departure {
+    /// It closed its endpoint.
+    Closed,
+    /// It ended with its endpoint open, or without opening one.
+    Died,
+}
+
+/// From a rank to its agent.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum FromRank {
+    /// The first message, answered by [`ToRank::Welcome`].
+    Join(Rank),
+    /// The second, answered by [`ToRank::Directory`] once every rank has sent its own.
+    Card(Card),
+    /// This peer's connection ended. Tells the launcher which of two failures came first.
+    Witnessed(Rank),
+    /// Something that the user should see once.
+    Notice(String),
+    /// The endpoint has closed in good order.
+    Goodbye,
+}
+
+/// From an agent to a rank.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ToRank {
+    /// The job.
+    Welcome(Plan),
+    /// The rank may not join, and why.
+    Rejected(String),
+    /// Every rank's card.
+    Directory(Vec<Card>),
+    /// A rank has left.
+    Left(Rank, Departure),
+}
+
+/// Why a control stream cannot be read.
+#[derive(Debug, thiserror::Error)]
+pub enum DecodeError {
+    /// The other side is another release, or not Unisono.
+    #[error(
+        "it speaks wire version {0}, not {WIRE_VERSION}: use one release of Unisono throughout"
+    )]
+    Version(u8),
+    /// The length is over [`MAX_MESSAGE_BYTES`].
+    #[error("a control message of {0} bytes is over the limit of {MAX_MESSAGE_BYTES}")]
+    TooLong(usize),
+    /// The bytes are no message.
+    #[error("a control message is malformed: {0}")]
+    Malformed(#[from] postcard::Error),
+}
+
+/// The bytes of `message` on a control stream.
+pub fn encode(message: &impl Serialize) -> Vec<u8> {
+    let mut bytes = postcard::to_extend(message, vec![WIRE_VERSION; PREFIX_BYTES])
+        .expect("control messages hold plain data");
+    let len = (bytes.len() - PREFIX_BYTES) as u32;
+    bytes[1..PREFIX_BYTES].copy_from_slice(&len.to_le_bytes());
+    bytes
+}
+
+/// The first message in `bytes` and the bytes it took, or `None` if it is not all there yet.
+pub fn decode<M: DeserializeOwned>(bytes: &[u8]) -> Result<Option<(M, usize)>, DecodeError> {
+    let Some(([version, len @ ..], rest)) = bytes.split_first_chunk::<PREFIX_BYTES>() else {
+        return Ok(None);
+    };
+    if *version != WIRE_VERSION {
+        return Err(DecodeError::Version(*version));
+    }
+    let len = u32::from_le_bytes(*len) as usize;
+    if len > MAX_MESSAGE_BYTES {
+        return Err(DecodeError::TooLong(len));
+    }
+    let Some(body) = rest.get(..len) else { return Ok(None) };
+    Ok(Some((postcard::from_bytes(body)?, PREFIX_BYTES + len)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_decodes_only_when_whole() {
+        let bytes = encode(&FromRank::Join(Rank(300)));
+        for cut in 0..bytes.len() {
+            assert!(decode::<FromRank>(&bytes[..cut]).unwrap().is_none());
+        }
+        let (message, used) = decode(&bytes).unwrap().unwrap();
+        assert!(matches!(message, FromRank::Join(Rank(300))));
+        assert_eq!(used, bytes.len());
+    }
+
+    #[test]
+    fn other_versions_and_huge_lengths_are_refused_from_the_prefix() {
+        assert!(matches!(decode::<FromRank>(b"Welcome"), Err(DecodeError::Version(b'W'))));
+        let huge = [WIRE_VERSION, 255, 255, 255, 255];
+        assert!(matches!(decode::<FromRank>(&huge), Err(DecodeError::TooLong(_))));
+    }
+}

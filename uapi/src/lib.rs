@@ -1,0 +1,16 @@
+//! Every byte layout that crosses a process or a host. Little-endian, versioned, without I/O.
+#![forbid(unsafe_code)]
+
+pub mod control;
+pub mod frame;
+mod ids;
+pub mod packet;
+pub mod shm;
+
+pub use ids::{Context, Rank, Tag};
+
+/// The version of all layouts in this crate. Processes that differ in it refuse each other.
+pub const WIRE_VERSION: u8 = 1;
+
+/// The most ranks in one job.
+pub const MAX_RANKS: u32 = 1 << 16;
