@@ -129,7 +129,8 @@ impl Link for UdpLink {
             [] => return,
             // A datagram that the kernel refuses is lost, as any may be.
             [(address, len)] => {
-                drop(net::sendto(&self.socket, &self.outgoing[..len], SendFlags::empty(), &address))
+                let _ =
+                    net::sendto(&self.socket, &self.outgoing[..len], SendFlags::empty(), &address);
             }
             _ => self.send_batch(),
         }

@@ -37,6 +37,15 @@ pub struct Plan {
     pub host_of: Vec<u32>,
 }
 
+impl Plan {
+    /// The plan of a job, from 40 random bytes.
+    pub fn new(random: [u8; 40], host_of: Vec<u32>) -> Self {
+        let (job, key): ([u8; 8], _) =
+            (std::array::from_fn(|i| random[i]), std::array::from_fn(|i| random[8 + i]));
+        Self { job: u64::from_le_bytes(job), key: JobKey(key), host_of }
+    }
+}
+
 /// One of a host's addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HostAddress {
@@ -55,6 +64,8 @@ pub struct NetCard {
     pub port: u16,
     /// Whether it seals packets.
     pub sealed: bool,
+    /// Whether it talks to the ranks of its own host over the network too.
+    pub is_for_neighbours: bool,
 }
 
 /// How to reach a rank.
@@ -84,8 +95,8 @@ pub enum FromRank {
     Join(Rank),
     /// The second, answered by [`ToRank::Directory`] once every rank has sent its own.
     Card(Card),
-    /// This peer's connection ended. Tells the launcher which of two failures came first.
-    Witnessed(Rank),
+    /// The program was given an error about this peer. If both fail, the peer failed first.
+    Blames(Rank),
     /// Something that the user should see once.
     Notice(String),
     /// The endpoint has closed in good order.

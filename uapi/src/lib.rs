@@ -4,6 +4,7 @@
 pub mod control;
 pub mod frame;
 mod ids;
+pub mod launch;
 pub mod packet;
 pub mod shm;
 

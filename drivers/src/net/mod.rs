@@ -83,7 +83,7 @@ impl Port {
     }
 
     /// What peers need to know.
-    pub fn card(&self, sealed: bool) -> io::Result<NetCard> {
+    pub fn card(&self, sealed: bool, is_for_neighbours: bool) -> io::Result<NetCard> {
         let address = |it: &Interface| HostAddress {
             ip: it.ip.into(),
             datagram_limit: self.limit_on(it) as u16,
@@ -92,6 +92,7 @@ impl Port {
             addresses: self.interfaces.iter().map(address).collect(),
             port: self.udp.port()?,
             sealed,
+            is_for_neighbours,
         })
     }
 

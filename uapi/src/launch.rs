@@ -1,0 +1,101 @@
+//! Messages between the launcher and each host's agent, over the remote shell's own streams.
+//!
+//! The agent first prints [`GREETING`], so that whatever a login script prints can be told apart.
+//! After that both directions are framed as in [`control`](crate::control).
+
+use crate::Rank;
+use crate::control::{Card, Departure, Plan, ToRank};
+use serde::{Deserialize, Serialize};
+use std::ffi::OsString;
+
+/// The end of the last line before the agent's first message.
+pub const GREETING: &[u8] = b"unisono agent ready\n";
+/// Pieces of output that an agent may have on their way. Holding the rest back keeps a stalled
+/// reader of the output from stalling the news of deaths.
+pub const OUTPUT_WINDOW: usize = 16;
+
+/// Where an agent runs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Site {
+    /// The kernel's boot id. Hosts that share it share CPUs.
+    pub machine: String,
+    /// The network namespace, which with the machine makes a host.
+    pub network: u64,
+    /// The CPUs that the agent may use.
+    pub cpus: Vec<usize>,
+}
+
+/// What an agent is to start.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Orders {
+    /// The job.
+    pub plan: Plan,
+    /// This agent's ranks, each with its CPU if it is pinned.
+    pub ranks: Vec<(Rank, Option<usize>)>,
+    /// The program and its arguments.
+    pub command: Vec<OsString>,
+    /// Variables to set.
+    pub environment: Vec<(OsString, OsString)>,
+    /// The working directory, if the host has it.
+    pub directory: OsString,
+    /// For each [`Stream`], whether a person watches, who should see a prompt before its line ends.
+    pub is_watched: [bool; 2],
+}
+
+/// One of a rank's outputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stream {
+    /// Standard output.
+    Out,
+    /// Standard error.
+    Err,
+}
+
+/// How a rank's process ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Exit {
+    /// With this status.
+    Code(i32),
+    /// By this signal.
+    Signal(i32),
+    /// It never began: the status that a shell would give, and why.
+    NotStarted(i32, String),
+}
+
+/// From the launcher to an agent.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ToAgent {
+    /// The first message.
+    Start(Orders),
+    /// News for all its ranks.
+    Tell(ToRank),
+    /// Input for rank 0. None ends it.
+    Input(Vec<u8>),
+    /// One piece of output has been written.
+    OutputTaken,
+    /// A signal for its ranks.
+    Signal(i32),
+}
+
+/// From an agent to the launcher.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum FromAgent {
+    /// The first message.
+    Hello(Site),
+    /// A rank's card.
+    Card(Rank, Card),
+    /// A rank has left the job, though its process may run on.
+    Left(Rank, Departure),
+    /// The first rank was given an error about the second.
+    Blames(Rank, Rank),
+    /// Something that the user should see once.
+    Notice(String),
+    /// A rank's output, in whole lines where possible.
+    Output(Rank, Stream, Vec<u8>),
+    /// Rank 0 has been given the last input.
+    InputTaken,
+    /// A rank's process has ended.
+    Exited(Rank, Exit),
+    /// The last message: every process is gone, and all output sent.
+    Finished,
+}

@@ -1,0 +1,159 @@
+//! The interface that programs use.
+
+mod buffer;
+mod probe;
+mod receive;
+mod request;
+mod scope;
+mod send;
+
+pub use buffer::{Buffer, Plain};
+pub use probe::Matched;
+pub use request::{Completion, RecvStorage, Request, SendStorage, Storage};
+pub use scope::Scope;
+
+use crate::job::Agent;
+use crate::protocol::{Engine, OpId};
+use crate::station::{Attempt, Keeper, Look, Patience, Shared, Visit};
+use crate::{Driver, Result, Settings, Status};
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use unisono_drivers::Transport;
+use unisono_drivers::lanes::Lanes;
+use unisono_uapi::Rank;
+
+/// A rank's connection to its job.
+///
+/// Messages from one sender in one context are matched in the order sent, and receives in the
+/// order posted. An endpoint may move between threads, and one uses it at a time.
+///
+/// Dropping it closes it, which waits until everything sent has been taken or refused. During a
+/// panic it does not wait, and peers see the rank as dead.
+#[derive(Debug)]
+pub struct Endpoint {
+    keeper: Keeper,
+    shared: Arc<Shared>,
+    rank: Rank,
+    size: u32,
+    is_aborted: bool,
+    not_sync: PhantomData<Cell<()>>,
+}
+
+/// What an endpoint's network lane has carried and dropped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NetCounters {
+    /// Packets by their fate.
+    pub packets: unisono_drivers::reliable::Counters,
+    /// Datagrams that came through AF_XDP, not the UDP socket.
+    pub received_by_xdp: u64,
+}
+
+impl Endpoint {
+    pub(crate) fn new(
+        rank: Rank,
+        size: u32,
+        engine: Engine<Lanes>,
+        agent: Option<Agent>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let shared = Shared::new(engine, agent, settings)?;
+        Ok(Self {
+            keeper: Keeper::start(&shared)?,
+            shared,
+            rank,
+            size,
+            is_aborted: false,
+            not_sync: PhantomData,
+        })
+    }
+
+    /// This endpoint's rank.
+    #[inline]
+    pub fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    /// The number of ranks in the job.
+    #[inline]
+    pub fn size(&self) -> u32 {
+        self.size
+    }
+
+    /// Every rank of the job, in order.
+    pub fn ranks(&self) -> impl DoubleEndedIterator<Item = Rank> + use<> {
+        (0..self.size).map(Rank)
+    }
+
+    /// The driver that carries messages to `peer`.
+    pub fn driver(&self, peer: impl Into<Rank>) -> Result<Driver> {
+        let peer = peer.into();
+        let visit = self.visit();
+        visit.core.check_rank(peer)?;
+        Ok(match visit.transport.net().filter(|_| !visit.transport.shares_memory(peer)) {
+            None => Driver::Shm,
+            Some(net) if net.link().bypasses_kernel(peer) => Driver::Xdp,
+            Some(_) => Driver::Udp,
+        })
+    }
+
+    /// The network's counters, which are all 0 in a job that uses shared memory alone.
+    pub fn net_counters(&self) -> NetCounters {
+        let visit = self.visit();
+        let counters = visit.transport.net().map(|net| (net.counters(), net.link().bypassed()));
+        let (packets, received_by_xdp) = counters.unwrap_or_default();
+        NetCounters { packets, received_by_xdp }
+    }
+
+    /// Sends the tail of a burst now, and advances what is in flight without waiting.
+    pub fn progress(&self) {
+        self.visit().wait(Patience::None, |_, _| Attempt::<()>::Pending(false));
+    }
+
+    /// Leaves the job at once. Sends in flight may be lost, and peers see the rank as dead.
+    pub fn abort(mut self) {
+        self.is_aborted = true;
+    }
+
+    /// No code of the caller's may run during a visit, unless it cannot reach the endpoint.
+    #[inline(always)]
+    fn visit(&self) -> Visit<'_> {
+        // SAFETY: the endpoint is not `Sync`, and the methods that call back take `&mut self`.
+        unsafe { self.shared.visit() }
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        // From here on the keeper must not collect requests that closing has already ended.
+        self.keeper.stop();
+        if self.is_aborted || std::thread::panicking() {
+            self.visit().abort(self.ranks());
+        } else {
+            self.visit().close();
+        }
+    }
+}
+
+impl Visit<'_> {
+    /// Waits for an operation. Returns whether it is done.
+    #[inline]
+    fn await_op(&mut self, id: OpId, patience: Patience) -> bool {
+        let attempt = |engine: &mut Engine<Lanes>, look| {
+            if look == Look::Stalled && engine.core.is_deadlocked(id) {
+                engine.core.break_deadlock(id);
+            }
+            let has_moved = !engine.core.is_done(id) && engine.progress_for(id);
+            if engine.core.is_done(id) { Attempt::Done(()) } else { Attempt::Pending(has_moved) }
+        };
+        self.wait(patience, attempt).is_some()
+    }
+
+    /// Waits for an operation, and collects it.
+    #[inline(never)]
+    fn complete(&mut self, id: OpId) -> Result<Status> {
+        self.await_op(id, Patience::Forever);
+        self.core.collect(id)
+    }
+}

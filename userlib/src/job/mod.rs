@@ -1,0 +1,107 @@
+//! Joining a job: learning the plan, opening devices, and trading cards with the other ranks.
+
+mod agent;
+mod network;
+
+pub use agent::Agent;
+
+use crate::protocol::Engine;
+use crate::{Endpoint, Error, Result, Settings};
+use rustix::net::SocketType;
+use unisono_drivers::lanes::Lanes;
+use unisono_drivers::shm::{Listener, Shm};
+use unisono_drivers::{random, unix};
+use unisono_uapi::Rank;
+use unisono_uapi::control::*;
+
+/// Variables by which other launchers tell a process that it is one of several.
+const FOREIGN_SIZES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
+
+pub fn join_from_environment(settings: &Settings) -> Result<Endpoint> {
+    let Ok(name) = std::env::var(AGENT_VARIABLE) else {
+        let is_several = |name: &&&str| std::env::var(name).is_ok_and(|size| size != "1");
+        if let Some(name) = FOREIGN_SIZES.iter().find(is_several) {
+            return Err(Error::Join(format!(
+                "{name} shows another launcher: start the program with `unisono run`"
+            )));
+        }
+        return assemble(Rank(0), &Plan::new(random()?, vec![0]), None, settings);
+    };
+    let rank = std::env::var(RANK_VARIABLE).ok().and_then(|rank| rank.parse().ok());
+    let (Ok(name), Some(rank)) = (name.parse(), rank) else {
+        return Err(Error::Join(format!(
+            "{AGENT_VARIABLE} or {RANK_VARIABLE} is not as `unisono run` set it"
+        )));
+    };
+    let socket = unix::connect(name, SocketType::STREAM).map_err(|errno| {
+        Error::Join(format!("no agent of this user answers in this network namespace: {errno}"))
+    })?;
+    rustix::io::ioctl_fionbio(&socket, false).map_err(std::io::Error::from)?;
+    join(Rank(rank), Agent::new(socket), settings)
+}
+
+/// Sends `question`, and returns what `pick` finds in the answer.
+fn ask<T>(
+    agent: &mut Agent,
+    question: &FromRank,
+    pick: impl FnOnce(ToRank) -> Option<T>,
+) -> Result<T> {
+    agent.tell(question);
+    let problem = match agent.next() {
+        Ok(ToRank::Rejected(why)) => why,
+        Ok(ToRank::Left(rank, _)) => {
+            agent.tell(&FromRank::Blames(rank));
+            format!("rank {rank} ended before it had joined")
+        }
+        Ok(answer) => {
+            return pick(answer)
+                .ok_or_else(|| Error::Join("the agent's answer makes no sense".into()));
+        }
+        Err(error) => format!("the launcher is lost ({error})"),
+    };
+    Err(Error::Join(problem))
+}
+
+pub fn join(rank: Rank, mut agent: Agent, settings: &Settings) -> Result<Endpoint> {
+    let plan = ask(&mut agent, &FromRank::Join(rank), |answer| match answer {
+        ToRank::Welcome(plan) if rank.index() < plan.host_of.len() => Some(plan),
+        _ => None,
+    })?;
+    agent.ranks = plan.host_of.len() as u32;
+    assemble(rank, &plan, Some(agent), settings)
+}
+
+fn assemble(
+    rank: Rank,
+    plan: &Plan,
+    mut agent: Option<Agent>,
+    settings: &Settings,
+) -> Result<Endpoint> {
+    let incarnation = u64::from_le_bytes(random()?);
+    let listener = Listener::bind(incarnation)?;
+    let network = network::Network::open(rank, plan, settings)?;
+    let net = network.as_ref().map(network::Network::card).transpose()?;
+    let card = Card { incarnation, max_unmatched: settings.max_unmatched, net };
+    let cards = match &mut agent {
+        None => vec![card],
+        Some(agent) => ask(agent, &FromRank::Card(card), |answer| match answer {
+            ToRank::Directory(cards) if cards.len() == plan.host_of.len() => Some(cards),
+            _ => None,
+        })?,
+    };
+    network::check_agreement(rank, plan, &cards)?;
+    let mut notify = |notice| {
+        agent.iter_mut().for_each(|agent| agent.tell(&FromRank::Notice(String::clone(&notice))))
+    };
+    let net = network.map(|network| network.connect(&cards, &mut notify)).transpose()?;
+    let is_near = |peer: usize| net.as_ref().is_none_or(|(_, is_remote)| !is_remote[peer]);
+    let names: Vec<_> = cards
+        .iter()
+        .enumerate()
+        .map(|(peer, card)| is_near(peer).then_some(card.incarnation))
+        .collect();
+    let lanes = Lanes::new(Shm::new(listener, plan.job, rank, &names)?, net);
+    let limits: Vec<_> = cards.iter().map(|card| card.max_unmatched).collect();
+    let engine = Engine::new(lanes, rank, &limits, settings.bulk);
+    Endpoint::new(rank, cards.len() as u32, engine, agent, settings)
+}

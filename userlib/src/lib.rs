@@ -1,0 +1,49 @@
+//! Tagged messaging between the ranks of a job, over shared memory and AF_XDP.
+//!
+//! ```
+//! # unisono::testing::run(2, |endpoint| {
+//! use unisono::{Any, Rank, Tag};
+//!
+//! if endpoint.rank() == Rank(0) {
+//!     endpoint.send(Rank(1), Tag(7), &[1.5, 2.5])?;
+//! } else {
+//!     let mut numbers = [0.0; 8];
+//!     let status = endpoint.recv(Any, Tag(7), &mut numbers)?;
+//!     assert_eq!(numbers[..status.count::<f64>()], [1.5, 2.5]);
+//! }
+//! # Ok(()) });
+//! ```
+//!
+//! A program calls [`init`] for its [`Endpoint`], and is started by `unisono run`. Tests start
+//! their ranks with [`testing::run`].
+
+mod address;
+mod endpoint;
+mod error;
+mod job;
+#[doc(hidden)]
+pub mod matching;
+mod protocol;
+pub mod settings;
+mod station;
+pub mod testing;
+
+pub use address::{Any, Filter, Label, Source, Status};
+pub use endpoint::{
+    Buffer, Completion, Endpoint, Matched, NetCounters, Plain, RecvStorage, Request, Scope,
+    SendStorage, Storage,
+};
+pub use error::{Error, Failed, Gone, Result};
+pub use settings::{Driver, Settings};
+pub use unisono_uapi::{Context, Rank, Tag};
+
+/// Joins the job that `unisono run` started, and returns once every rank has. A program started
+/// by itself is the only rank of its own job.
+pub fn init() -> Result<Endpoint> {
+    init_with(&Settings::from_environment()?)
+}
+
+/// Like [`init`], with settings that the program chose.
+pub fn init_with(settings: &Settings) -> Result<Endpoint> {
+    job::join_from_environment(settings)
+}

@@ -1,0 +1,105 @@
+//! Messages that wait for a receive.
+
+use super::chains::Chains;
+use super::list::{List, NONE, Slot};
+use super::{Key, Pattern, Shape};
+
+/// The queue of unexpected messages. Each shape of pattern has its own index.
+#[derive(Debug)]
+pub struct Unexpected<T> {
+    list: List<T>,
+    indexes: [Chains; 4],
+    /// For each shape, this message and all before it are indexed.
+    last_indexed: [Slot; 4],
+}
+
+impl<T> Default for Unexpected<T> {
+    fn default() -> Self {
+        Self { list: List::default(), indexes: Default::default(), last_indexed: [NONE; 4] }
+    }
+}
+
+impl<T: Copy> Unexpected<T> {
+    /// Whether no message waits.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.list.is_empty()
+    }
+
+    /// Adds a message.
+    #[inline]
+    pub fn push(&mut self, key: Key, value: T) {
+        self.list.push(key, value);
+    }
+
+    /// The message at `slot`.
+    #[inline]
+    pub fn get(&self, slot: Slot) -> (Key, T) {
+        (self.list[slot].key, self.list[slot].value)
+    }
+
+    /// The oldest message of all.
+    pub fn first(&self) -> Option<Slot> {
+        self.list.after(NONE)
+    }
+
+    /// The oldest message that `pattern` accepts.
+    #[inline]
+    pub fn find(&mut self, pattern: Pattern) -> Option<Slot> {
+        self.first_indexed(pattern)
+            .or_else(|| self.index_until(pattern.shape, |key| pattern.accepts(key)))
+    }
+
+    /// A message with exactly `key` whose value passes `test`.
+    pub fn find_where(&mut self, key: Key, test: impl Fn(T) -> bool) -> Option<Slot> {
+        self.index_until(Shape::EXACT, |_| false);
+        let first = self.first_indexed(Pattern { key, shape: Shape::EXACT })?;
+        self.indexes[Shape::EXACT.index()]
+            .outside_in(first)
+            .find(|&slot| test(self.list[slot].value))
+    }
+
+    #[inline]
+    fn first_indexed(&self, Pattern { key, shape }: Pattern) -> Option<Slot> {
+        self.indexes[shape.index()].first(key, |slot| shape.project(self.list[slot].key))
+    }
+
+    /// Extends the index of `shape` up to the first message that `is_wanted`, and returns that.
+    #[inline]
+    fn index_until(&mut self, shape: Shape, is_wanted: impl Fn(Key) -> bool) -> Option<Slot> {
+        let last_indexed = &mut self.last_indexed[shape.index()];
+        loop {
+            let slot = self.list.after(*last_indexed)?;
+            if is_wanted(self.list[slot].key) {
+                return Some(slot);
+            }
+            self.indexes[shape.index()].append(slot, |slot| shape.project(self.list[slot].key));
+            *last_indexed = slot;
+        }
+    }
+
+    /// Removes a message.
+    #[inline]
+    pub fn remove(&mut self, slot: Slot) -> (Key, T) {
+        if self.last_indexed != [NONE; 4] {
+            self.unindex(slot);
+        }
+        let message = self.list.remove(slot);
+        if self.list.is_empty_and_oversized() {
+            *self = Self::default();
+        }
+        message
+    }
+
+    fn unindex(&mut self, slot: Slot) {
+        let node = &self.list[slot];
+        for shape in Shape::ALL {
+            if self.indexes[shape.index()].contains(slot) {
+                self.indexes[shape.index()].unlink(slot, shape.project(node.key));
+            }
+            if self.last_indexed[shape.index()] == slot {
+                self.last_indexed[shape.index()] = node.previous;
+            }
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! Every way that an operation ends short of success: cancellation, a deadline, a lost peer, closing.
+
+use super::op::{Mode, OpId, Outcome, Region, State};
+use super::peer::{Outgoing, Target};
+use super::{Core, Engine};
+use crate::matching::Pattern;
+use crate::{Error, Gone};
+use unisono_drivers::Transport;
+use unisono_uapi::Rank;
+
+impl<T: Transport> Engine<T> {
+    /// Takes in what `rank` sent before it left, and fails what still depends on it.
+    pub fn peer_left(&mut self, rank: Rank, cause: Gone) {
+        if rank != self.core.rank && self.core.check_rank(rank).is_ok() {
+            self.transport.forget(rank, &mut self.core);
+            self.core.peer_gone(rank, cause);
+        }
+    }
+
+    /// Whether nothing sent would be lost if the process ended, apart from unmatched offers.
+    pub fn is_flushed(&self) -> bool {
+        !self.core.has_backlog() && self.transport.is_settled()
+    }
+
+    /// Whether a closing endpoint has nothing left to wait for.
+    pub fn is_drained(&self) -> bool {
+        self.core.ops.is_empty() && self.is_flushed()
+    }
+}
+
+impl Core {
+    /// Cancels an operation if it is still unmatched. A send learns that from its receiver.
+    pub fn cancel(&mut self, id: OpId) {
+        let op = self.op(id);
+        let key = op.key;
+        match op.state {
+            State::Posted(_) => self.fail_posted(id, key.peer, Outcome::Cancelled),
+            State::Queued => {
+                let outbox = &mut self.peers[key.peer.index()].outbox;
+                let mut from_both_ends = (0..outbox.len()).flat_map(|i| [i, outbox.len() - 1 - i]);
+                if let Some(at) =
+                    from_both_ends.find(|&at| matches!(outbox[at], Outgoing::Send(it) if it == id))
+                {
+                    outbox.remove(at);
+                }
+                self.finish(id, Outcome::Cancelled);
+            }
+            State::Offered => {
+                op.state = State::Retracting;
+                self.busy_peer(key.peer).outbox.push_back(Outgoing::Retract(key, id));
+            }
+            // The retraction queues behind the last piece, when the send has become an offer.
+            State::Pushing if op.mode == Some(Mode::Synchronous) => {
+                self.busy_peer(key.peer).outbox.push_back(Outgoing::Retract(key, id));
+            }
+            _ => {}
+        }
+    }
+
+    /// Lets an operation run on uncollected, keeping `buffer` until it is done.
+    fn orphan(&mut self, id: OpId, buffer: Option<Box<dyn Send>>) {
+        if self.is_done(id) {
+            return self.release(id);
+        }
+        self.op(id).is_orphan = true;
+        self.orphans.extend(buffer.map(|buffer| (id, buffer)));
+    }
+
+    /// For a dropped request: a send goes on, and a receive is cancelled if it can be.
+    pub fn abandon(&mut self, id: OpId, buffer: Box<dyn Send>) {
+        if self.op(id).mode.is_none() {
+            self.cancel(id);
+        }
+        self.orphan(id, Some(buffer));
+    }
+
+    /// Frees the caller's buffer from a withdrawable send without waiting for the peer. Returns
+    /// whether the message will be delivered, which it is once its payload has begun to leave.
+    pub fn withdraw(&mut self, id: OpId) -> bool {
+        let op = self.op(id);
+        if !matches!(op.state, State::Pushing | State::Streaming(_)) {
+            self.cancel(id);
+            if !self.is_done(id) {
+                self.op(id).state = State::Withdrawn;
+            }
+            self.orphan(id, None);
+            return false;
+        }
+        // SAFETY: `start_send`'s contract.
+        let copy = unsafe { op.region.get(0, op.len) }.to_vec();
+        op.region = Region::of(&copy);
+        self.orphan(id, Some(Box::new(copy)));
+        true
+    }
+
+    fn fail_posted(&mut self, id: OpId, culprit: Rank, outcome: Outcome) {
+        let op = self.op(id);
+        op.key.peer = culprit;
+        if let State::Posted(slot) = op.state {
+            self.posted.remove(slot);
+        }
+        self.finish(id, outcome);
+    }
+
+    /// The gone peer that a wait for `pattern` should end with. A failure ends the wildcard
+    /// waits of the moment, or else the next one, as any of them might have been for that peer.
+    #[inline]
+    fn culprit(&mut self, pattern: Pattern) -> Option<Rank> {
+        match pattern.source() {
+            Some(rank) => self.peers[rank.index()].gone.is_some().then_some(rank),
+            None => self.untold_failure.take(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn fail_if_doomed(&mut self, id: OpId, pattern: Pattern) {
+        if let Some(rank) = self.culprit(pattern) {
+            self.fail_posted(id, rank, Outcome::PeerGone);
+        }
+    }
+
+    /// Why a wait for `pattern`, which nothing queued matches, cannot succeed. `is_final` says
+    /// that nothing is moving and that the caller will not stop waiting.
+    pub fn doom(&mut self, pattern: Pattern, is_final: bool) -> Option<Error> {
+        let gone = self.culprit(pattern).map(|rank| self.gone_error(rank));
+        gone.or((is_final && self.only_self_can_send(pattern)).then_some(Error::Deadlock))
+    }
+
+    fn only_self_can_send(&self, pattern: Pattern) -> bool {
+        !self.peers[self.rank.index()].is_busy
+            && pattern.source().map_or(self.others_alive == 0, |rank| rank == self.rank)
+    }
+
+    /// Whether only a further call by this rank could end the operation, given that nothing moves.
+    pub fn is_deadlocked(&self, id: OpId) -> bool {
+        let op = &self.ops[id as usize];
+        match op.state {
+            State::Posted(slot) => self.only_self_can_send(self.posted.pattern(slot)),
+            State::Offered => op.key.peer == self.rank && !self.peers[self.rank.index()].is_busy,
+            _ => false,
+        }
+    }
+
+    /// Ends a deadlocked operation.
+    pub fn break_deadlock(&mut self, id: OpId) {
+        let (key, state) = (self.op(id).key, self.op(id).state);
+        if state == State::Offered {
+            // A matched probe may hold the message, and must still find the buffer.
+            let Some(slot) = self.unexpected.find_where(key, |waiting| waiting.handle == id) else {
+                return;
+            };
+            let mut message = self.claim(slot);
+            message.waiting.handle = unisono_uapi::frame::NO_HANDLE;
+            self.peers[self.rank.index()].open_offers -= 1;
+            self.discard(message);
+        }
+        self.fail_posted(id, self.rank, Outcome::Deadlock);
+    }
+
+    /// Cuts off a peer that broke the protocol.
+    #[cold]
+    pub(super) fn broken(&mut self, rank: Rank, fault: &str) {
+        self.to_forget.push(rank);
+        self.peer_gone(rank, Gone::Broken(fault.into()));
+    }
+
+    pub(super) fn peer_gone(&mut self, rank: Rank, cause: Gone) {
+        let peer = &mut self.peers[rank.index()];
+        let is_new_failure = matches!(cause, Gone::Died | Gone::Broken(_)) && !peer.has_failed;
+        peer.has_failed |= is_new_failure;
+        self.others_alive -= usize::from(peer.gone.is_none() && rank != self.rank);
+        if matches!(peer.gone, None | Some(Gone::Disconnected)) {
+            peer.gone = Some(cause);
+        }
+        (peer.credit, peer.is_orderly) = (-1, false);
+        (peer.outbox, peer.replies, peer.streams, peer.early) = Default::default();
+        // A half-staged message keeps its assembly, which marks it as incomplete.
+        peer.assembly.take_if(|assembly| matches!(assembly.target, Target::Op(_)));
+        self.pulls.retain(|pull| self.ops[pull.id as usize].key.peer != rank);
+        let mut is_told = !is_new_failure;
+        let mut depends_on_it = |op: &super::op::Op| match op.state {
+            State::Done(_) => false,
+            State::Posted(slot) => match self.posted.pattern(slot).source() {
+                Some(source) => source == rank,
+                None => {
+                    is_told = true;
+                    is_new_failure
+                }
+            },
+            _ => op.key.peer == rank,
+        };
+        let doomed: Vec<_> =
+            self.ops.iter().filter(|(_, op)| depends_on_it(op)).map(|(id, _)| id).collect();
+        for id in doomed {
+            self.fail_posted(id as OpId, rank, Outcome::PeerGone);
+        }
+        if !is_told {
+            self.untold_failure.get_or_insert(rank);
+        }
+    }
+
+    /// Stops receiving. Refusing what waits keeps two closing ranks from waiting for each other.
+    pub fn begin_close(&mut self) {
+        self.is_closing = true;
+        let ids: Vec<_> =
+            self.ops.iter().filter(|(_, op)| !op.is_orphan).map(|(id, _)| id as OpId).collect();
+        for id in ids {
+            self.abandon(id, Box::new(()));
+        }
+        while let Some(slot) = self.unexpected.first() {
+            let message = self.claim(slot);
+            self.discard(message);
+        }
+    }
+}

@@ -1,0 +1,298 @@
+//! From frames to state. Nothing that a peer sends is trusted: a frame that breaks the protocol
+//! cuts that peer off.
+
+use super::Core;
+use super::op::{Op, Outcome, State};
+use super::peer::{Assembly, Target};
+use super::waiting::{Body, Claimed, NO_BODY, Waiting};
+use crate::Gone;
+use crate::matching::Key;
+use unisono_drivers::shm::{Block, Segment};
+use unisono_drivers::{AlignedBytes, Flow, Loss, Sink};
+use unisono_uapi::Rank;
+use unisono_uapi::frame::*;
+use zerocopy::FromBytes;
+
+/// The most that is kept of one peer's frames that came out of order.
+const MOST_EARLY_BYTES: usize = 16 << 20;
+
+/// How a peer broke the protocol.
+type Verdict = Result<(), &'static str>;
+
+fn require(condition: bool, fault: &'static str) -> Verdict {
+    condition.then_some(()).ok_or(fault)
+}
+
+#[inline]
+fn split<H: FromBytes>(frame: &[u8]) -> Result<(H, &[u8]), &'static str> {
+    H::read_from_prefix(frame).map_err(|_| "it sent a frame that is cut short")
+}
+
+#[inline]
+pub fn key_of(rank: Rank, envelope: Envelope) -> Key {
+    Key { tag: envelope.tag.get().into(), context: envelope.context.get().into(), peer: rank }
+}
+
+impl Sink for Core {
+    #[inline(never)]
+    fn frame(&mut self, rank: Rank, frame: &[u8]) -> Flow {
+        if self.peers[rank.index()].gone.is_none()
+            && let Err(fault) = self.on_frame(rank, frame)
+        {
+            self.broken(rank, fault);
+        }
+        Flow::Continue
+    }
+
+    fn segment(&mut self, segment: Segment) {
+        self.heap.adopt(segment);
+    }
+
+    fn lost(&mut self, rank: Rank, loss: Loss) {
+        match loss {
+            Loss::Disconnected => self.peer_gone(rank, Gone::Disconnected),
+            Loss::Broken(why) => self.peer_gone(rank, Gone::Broken(why.into())),
+        }
+    }
+}
+
+impl Core {
+    #[inline]
+    fn on_frame(&mut self, rank: Rank, frame: &[u8]) -> Verdict {
+        let (lead, _) = split::<Lead>(frame)?;
+        let kind = lead.kind().ok_or("it sent a frame of an unknown kind")?;
+        if !kind.is_sequenced() {
+            return if kind == Kind::Data {
+                self.on_data(rank, frame)
+            } else {
+                self.on_reply(rank, kind, frame)
+            };
+        }
+        let peer = &self.peers[rank.index()];
+        if lead.sequence() != peer.next_in & SEQUENCE_MASK {
+            return self.keep_early(rank, lead, frame);
+        }
+        self.on_sequenced(rank, kind, frame)?;
+        if self.peers[rank.index()].is_orderly { Ok(()) } else { self.catch_up(rank) }
+    }
+
+    #[cold]
+    fn keep_early(&mut self, rank: Rank, lead: Lead, frame: &[u8]) -> Verdict {
+        let peer = &mut self.peers[rank.index()];
+        let lead_by = lead.sequence().wrapping_sub(peer.next_in) & SEQUENCE_MASK;
+        peer.early_bytes += frame.len() + 64;
+        peer.is_orderly = false;
+        let is_new = peer
+            .early
+            .insert(lead.sequence(), (AlignedBytes::copy_of(frame), frame.len()))
+            .is_none();
+        require(
+            is_new && lead_by < SEQUENCE_MASK / 2 && peer.early_bytes <= MOST_EARLY_BYTES,
+            "it sent frames twice, or far out of order",
+        )
+    }
+
+    #[cold]
+    fn catch_up(&mut self, rank: Rank) -> Verdict {
+        loop {
+            let peer = &mut self.peers[rank.index()];
+            let Some((bytes, len)) = peer.early.remove(&(peer.next_in & SEQUENCE_MASK)) else {
+                peer.is_orderly = peer.early.is_empty();
+                return Ok(());
+            };
+            peer.early_bytes -= len + 64;
+            if let Some(kind) = split::<Lead>(&bytes)?.0.kind() {
+                self.on_sequenced(rank, kind, &bytes[..len])?;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn on_sequenced(&mut self, rank: Rank, kind: Kind, frame: &[u8]) -> Verdict {
+        let peer = &mut self.peers[rank.index()];
+        peer.next_in = peer.next_in.wrapping_add(1);
+        require(
+            peer.assembly.is_some() == (kind == Kind::More),
+            "it interleaved two eager messages",
+        )?;
+        match kind {
+            Kind::Short => self.on_short(rank, frame),
+            Kind::More => self.on_more(rank, frame),
+            _ => self.on_offer(rank, kind, split(frame)?.0),
+        }
+    }
+
+    #[inline]
+    fn on_short(&mut self, rank: Rank, frame: &[u8]) -> Verdict {
+        let (envelope, payload) = split(frame)?;
+        let (key, len) = (key_of(rank, envelope), payload.len());
+        let Some(id) = self.match_posted(key, len) else {
+            require(len <= EAGER_LIMIT, "it sent a message too long for its credit")?;
+            let body = self.bodies.stage(len, payload);
+            return self.arrive(key, Waiting { len, handle: NO_HANDLE, body }, None);
+        };
+        // SAFETY: `start_receive`'s contract; `match_posted` checked the length.
+        unsafe { self.op(id).region.put(0, payload) };
+        self.return_credit(rank, credit_for(len));
+        self.finish(id, Outcome::Success);
+        Ok(())
+    }
+
+    /// Gives a message to `receive`, or queues it.
+    fn arrive(&mut self, key: Key, waiting: Waiting, receive: Option<u32>) -> Verdict {
+        let credit = self.credit_of(waiting);
+        let peer = &mut self.peers[key.peer.index()];
+        peer.held += u64::from(credit);
+        let is_within_credit = peer.held <= CREDIT_WINDOW.into() || key.peer == self.rank;
+        match receive {
+            Some(id) => self.deliver(id, Claimed { key, waiting }),
+            None if self.is_closing => self.discard(Claimed { key, waiting }),
+            None => self.unexpected.push(key, waiting),
+        }
+        require(is_within_credit, "it sent more than its credit")
+    }
+
+    fn on_offer(&mut self, rank: Rank, kind: Kind, offer: Offer) -> Verdict {
+        let (key, handle, location) =
+            (key_of(rank, offer.envelope), offer.handle.get(), offer.location);
+        if kind == Kind::Retract {
+            // If it is not there, it has been matched, and that answer stands.
+            if let Some(slot) = self.unexpected.find_where(key, |waiting| waiting.handle == handle)
+            {
+                let message = self.claim(slot);
+                self.drop_message(message, Kind::Retracted);
+            }
+            return Ok(());
+        }
+        let len = isize::try_from(offer.len.get()).map_err(|_| "it offered an impossible length")?
+            as usize;
+        let limit = self.peers[self.rank.index()].max_unmatched;
+        let peer = &mut self.peers[rank.index()];
+        peer.open_offers += u32::from(handle != NO_HANDLE);
+        require(
+            peer.open_offers <= limit,
+            "it sent more unmatched messages than this rank allows",
+        )?;
+        let body = match kind {
+            Kind::Begin => {
+                require(
+                    len <= EAGER_LIMIT || rank == self.rank,
+                    "it sent a message too long for its credit",
+                )?;
+                let body = self.bodies.stage(len, &[]);
+                peer.assembly = (len > 0).then_some(Assembly {
+                    target: Target::Body(body),
+                    filled: 0,
+                    len,
+                    handle,
+                });
+                body
+            }
+            Kind::Handover => {
+                let segment = self.heap.segment(location.segment.get());
+                let block = segment
+                    .and_then(|it| Block::take_over(it, location.offset.get(), offer.len.get()));
+                self.bodies.insert(Body::Handed(
+                    block.ok_or("it handed over a buffer that does not exist")?,
+                ))
+            }
+            _ if handle == NO_HANDLE => return Err("it announced a message without a handle"),
+            _ if location == Location::default() || len == 0 => NO_BODY,
+            _ => self.bodies.insert(Body::Located(location)),
+        };
+        let receive = self.match_posted(key, len);
+        self.arrive(key, Waiting { len, handle, body }, receive)
+    }
+
+    fn on_more(&mut self, rank: Rank, frame: &[u8]) -> Verdict {
+        let (chunk, piece) = split::<Chunk>(frame)?;
+        let slot = &mut self.peers[rank.index()].assembly;
+        let Some(assembly) = slot else { return Ok(()) };
+        let Assembly { target, filled, len, handle } = *assembly;
+        require(
+            chunk.offset.get() == filled as u64 && piece.len() <= len - filled,
+            "it sent a misplaced piece",
+        )?;
+        assembly.filled += piece.len();
+        let is_whole = slot.take_if(|assembly| assembly.filled == len).is_some();
+        match target {
+            Target::Op(id) => {
+                // SAFETY: `start_receive`'s contract; the region holds `len` bytes.
+                unsafe { self.op(id).region.put(filled, piece) };
+                if is_whole {
+                    self.answer(rank, Kind::Received, handle, 0);
+                    self.finish(id, Outcome::Success);
+                }
+            }
+            Target::Body(body) => {
+                if let Body::Staged(bytes) = &mut self.bodies.table[body as usize] {
+                    bytes[filled..][..piece.len()].copy_from_slice(piece);
+                }
+            }
+            Target::Nowhere if is_whole => self.answer(rank, Kind::Refused, handle, 0),
+            Target::Nowhere => {}
+        }
+        Ok(())
+    }
+
+    /// The operation with `rank` that a frame names.
+    fn named_op(&mut self, rank: Rank, handle: u32) -> Result<&mut Op, &'static str> {
+        let op = self.ops.get_mut(handle as usize).filter(|op| op.key.peer == rank);
+        op.ok_or("it named an operation that does not exist")
+    }
+
+    fn on_data(&mut self, rank: Rank, frame: &[u8]) -> Verdict {
+        let (chunk, piece) = split::<Chunk>(frame)?;
+        let op = self.named_op(rank, chunk.handle.get())?;
+        let State::Granted(timed_from) = op.state else {
+            return Err("it sent data that was not asked for");
+        };
+        let room = (op.len as u64).checked_sub(chunk.offset.get()).map(|room| room as usize);
+        require(
+            room.is_some_and(|room| piece.len() <= room.min(op.len - op.moved)),
+            "it sent a misplaced piece",
+        )?;
+        // SAFETY: `start_receive`'s contract, and the range was just checked.
+        unsafe { op.region.put(chunk.offset.get() as usize, piece) };
+        op.moved += piece.len();
+        if op.moved == op.len {
+            let len = op.len;
+            self.chooser.ended.extend(timed_from.map(|began| (len, began)));
+            self.finish(chunk.handle.get(), Outcome::Success);
+        }
+        Ok(())
+    }
+
+    fn on_reply(&mut self, rank: Rank, kind: Kind, frame: &[u8]) -> Verdict {
+        let (reply, _) = split::<Reply>(frame)?;
+        let (id, value) = (reply.handle.get(), reply.value.get());
+        if kind == Kind::Credit {
+            let credit = &mut self.peers[rank.index()].credit;
+            *credit += i64::from(value);
+            return require(
+                *credit <= CREDIT_WINDOW.into(),
+                "it returned credit that it never had",
+            );
+        }
+        let op = self.named_op(rank, id)?;
+        let is_offered = matches!(op.state, State::Offered | State::Retracting | State::Withdrawn);
+        let outcome = match (kind, op.state) {
+            (Kind::Grant, State::Withdrawn) => {
+                self.answer(rank, Kind::Withdrawn, value, 0);
+                Outcome::Cancelled
+            }
+            (Kind::Grant, _) if is_offered && op.moved < op.len => {
+                op.state = State::Streaming(value);
+                self.busy_peer(rank).streams.push_back(id);
+                return Ok(());
+            }
+            (Kind::Received, _) if is_offered => Outcome::Success,
+            (Kind::Retracted, _) if is_offered => Outcome::Cancelled,
+            (Kind::Refused, _) if is_offered => Outcome::Refused,
+            (Kind::Withdrawn, State::Granted(_)) => Outcome::Withdrawn,
+            _ => return Err("it answered an operation that was not waiting for that"),
+        };
+        self.finish(id, outcome);
+        Ok(())
+    }
+}

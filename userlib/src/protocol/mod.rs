@@ -1,0 +1,157 @@
+//! The messaging protocol, over any transport. It does no I/O and reads no clock of its own.
+//!
+//! [`send`] and [`receive`] start operations. [`inbound`] turns frames into changes of state, and
+//! [`outbound`] turns state into frames. [`ending`] has every way to stop short of success.
+
+mod bulk;
+mod ending;
+mod inbound;
+mod op;
+mod outbound;
+mod peer;
+mod receive;
+mod send;
+#[cfg(test)]
+mod tests;
+mod waiting;
+
+pub use op::{Mode, OpId, Region};
+pub use receive::Caught;
+pub use waiting::Claimed;
+
+use crate::matching::{Posted, Unexpected};
+use crate::settings::Bulk;
+use crate::{Error, Result};
+use foldhash::HashMap;
+use op::Op;
+use peer::Peer;
+use slab::Slab;
+use std::cell::Cell;
+use std::collections::VecDeque;
+use unisono_drivers::shm::Heap;
+use unisono_drivers::{Flush, Transport};
+use unisono_uapi::Rank;
+use unisono_uapi::frame::PAYLOAD_OFFSET;
+use waiting::{Bodies, Waiting};
+
+/// The protocol's state and the transport that it runs on.
+#[derive(Debug)]
+pub struct Engine<T> {
+    pub transport: T,
+    pub core: Core,
+}
+
+/// The protocol's state. It is apart from the transport so that it can take frames during a poll.
+pub struct Core {
+    rank: Rank,
+    peers: Vec<Peer>,
+    /// The peers that have something to be sent.
+    busy: Vec<Rank>,
+    posted: Posted,
+    unexpected: Unexpected<Waiting>,
+    ops: Slab<Op>,
+    bodies: Bodies,
+    /// Matched messages to be read straight from the sender's memory.
+    pulls: VecDeque<bulk::Pull>,
+    chooser: bulk::Chooser,
+    pub heap: Heap,
+    /// The buffers of dropped requests, kept until the protocol is done with them.
+    orphans: HashMap<OpId, Box<dyn Send>>,
+    /// For each open scope, innermost last, its operations not yet collected.
+    scopes: Vec<usize>,
+    /// Peers found gone that the transport has yet to be told of.
+    to_forget: Vec<Rank>,
+    /// The first peer that an error has named, for the launcher.
+    pub blamed: Cell<Option<Rank>>,
+    /// A failure that no wildcard receive has been told of.
+    untold_failure: Option<Rank>,
+    others_alive: usize,
+    is_closing: bool,
+    /// Counts the operations that have ended.
+    pub finished: u64,
+    /// A list for callers to reuse, so that they need not allocate one.
+    pub scratch: Vec<OpId>,
+}
+
+impl std::fmt::Debug for Core {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Core")
+            .field("rank", &self.rank)
+            .field("ops", &self.ops)
+            .finish_non_exhaustive()
+    }
+}
+
+// SAFETY: the raw pointers in `ops` stand for borrows of plain bytes, which any thread may use.
+unsafe impl Send for Core {}
+
+impl<T: Transport> Engine<T> {
+    /// The engine of `rank`. `max_unmatched` has each rank's limit.
+    pub fn new(transport: T, rank: Rank, max_unmatched: &[u32], bulk: Option<Bulk>) -> Self {
+        let peer = |(other, &limit)| {
+            Peer::new(transport.best_frame(Rank(other), 0) - PAYLOAD_OFFSET, limit)
+        };
+        let core = Core {
+            rank,
+            peers: (0..).zip(max_unmatched).map(peer).collect(),
+            busy: Vec::new(),
+            posted: Posted::default(),
+            unexpected: Unexpected::default(),
+            ops: Slab::new(),
+            bodies: Bodies::default(),
+            pulls: VecDeque::new(),
+            chooser: bulk::Chooser::new(bulk),
+            heap: Heap::default(),
+            orphans: HashMap::default(),
+            scopes: Vec::new(),
+            to_forget: Vec::new(),
+            blamed: Cell::new(None),
+            untold_failure: None,
+            others_alive: max_unmatched.len() - 1,
+            is_closing: false,
+            finished: 0,
+            scratch: Vec::new(),
+        };
+        Self { transport, core }
+    }
+
+    /// Takes in frames from every peer and sends what is due. Returns whether anything moved.
+    #[inline(never)]
+    pub fn progress(&mut self, how: Flush) -> bool {
+        self.transport.poll(&mut self.core) | self.pump(how)
+    }
+
+    /// Does the transport's slow chores.
+    pub fn attend(&mut self) {
+        self.transport.attend(&mut self.core);
+        while let Some(peer) = self.core.to_forget.pop() {
+            self.transport.forget(peer, &mut self.core);
+        }
+    }
+}
+
+impl Core {
+    #[inline]
+    pub fn check_rank(&self, rank: Rank) -> Result<()> {
+        if rank.index() < self.peers.len() {
+            return Ok(());
+        }
+        Err(Error::NoSuchRank { rank, size: self.peers.len() as u32 })
+    }
+
+    /// Whether [`Engine::pump`] has anything to do.
+    #[inline(always)]
+    fn has_backlog(&self) -> bool {
+        !self.busy.is_empty() || !self.pulls.is_empty() || !self.chooser.ended.is_empty()
+    }
+
+    /// `peer`, listed as having something to be sent.
+    #[inline]
+    fn busy_peer(&mut self, peer: Rank) -> &mut Peer {
+        let state = &mut self.peers[peer.index()];
+        if !std::mem::replace(&mut state.is_busy, true) {
+            self.busy.push(peer);
+        }
+        state
+    }
+}

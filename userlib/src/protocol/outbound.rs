@@ -1,0 +1,237 @@
+//! From state to frames: what each peer is sent next, and by which protocol.
+
+use super::Engine;
+use super::op::{Mode, OpId, Outcome, State, copy};
+use super::peer::Outgoing;
+use crate::matching::Key;
+use unisono_drivers::{Flush, Transport};
+use unisono_uapi::Rank;
+use unisono_uapi::frame::*;
+use zerocopy::IntoBytes;
+
+/// Frames sent to one peer in one turn, so that a long transfer starves nothing else.
+const FRAMES_PER_TURN: usize = 32;
+
+impl<T: Transport> Engine<T> {
+    /// Sends what is due and fits. Returns whether anything moved.
+    #[inline(always)]
+    pub fn pump(&mut self, how: Flush) -> bool {
+        self.core.has_backlog() && self.pump_backlog(how)
+    }
+
+    #[inline(never)]
+    fn pump_backlog(&mut self, how: Flush) -> bool {
+        let mut has_moved = self.pull();
+        let mut index = 0;
+        while let Some(&rank) = self.core.busy.get(index) {
+            for _ in 0..FRAMES_PER_TURN {
+                match self.emit_next(rank) {
+                    Some(true) => has_moved = true,
+                    Some(false) => break,
+                    None => {
+                        self.core.peers[rank.index()].is_busy = false;
+                        break;
+                    }
+                }
+            }
+            if self.core.peers[rank.index()].is_busy {
+                index += 1;
+            } else {
+                self.core.busy.swap_remove(index);
+            }
+        }
+        self.transport.flush(how);
+        has_moved
+    }
+
+    /// Tries to send `rank` one frame, if any is due. Short frames go before bulk.
+    #[inline]
+    fn emit_next(&mut self, rank: Rank) -> Option<bool> {
+        let peer = &self.core.peers[rank.index()];
+        Some(if peer.gone.is_some() {
+            return None;
+        } else if let Some(&reply) = peer.replies.front() {
+            self.emit_reply(rank, reply)
+        } else if peer.is_credit_due() {
+            self.emit_credit(rank)
+        } else if let Some(&outgoing) = peer.outbox.front() {
+            self.emit_outgoing(rank, outgoing)
+        } else {
+            let id = *peer.streams.front()?;
+            self.emit_piece(id)
+        })
+    }
+
+    fn emit(&mut self, rank: Rank, frame: &[u8]) -> bool {
+        self.transport.send(rank, frame.len(), |room| room.copy_from_slice(frame)).is_ok()
+    }
+
+    fn emit_reply(&mut self, rank: Rank, reply: Reply) -> bool {
+        let is_sent = self.emit(rank, reply.as_bytes());
+        if is_sent {
+            let peer = &mut self.core.peers[rank.index()];
+            peer.replies.pop_front();
+            peer.open_offers -= u32::from(reply.lead.kind() != Some(Kind::Withdrawn));
+        }
+        is_sent
+    }
+
+    fn emit_credit(&mut self, rank: Rank) -> bool {
+        let owed = self.core.peers[rank.index()].owed;
+        let is_sent = self.emit(rank, Reply::new(Kind::Credit, NO_HANDLE, owed).as_bytes());
+        if is_sent {
+            self.core.peers[rank.index()].owed = 0;
+        }
+        is_sent
+    }
+
+    fn emit_offer(
+        &mut self,
+        kind: Kind,
+        key: Key,
+        len: usize,
+        location: Location,
+        handle: u32,
+    ) -> bool {
+        let lead = Lead::new(kind, self.core.peers[key.peer.index()].next_out);
+        let envelope = Envelope::new(lead, key.context, key.tag);
+        let offer = Offer { envelope, len: (len as u64).into(), location, handle: handle.into() };
+        let is_sent = self.emit(key.peer, offer.as_bytes());
+        if is_sent {
+            let peer = &mut self.core.peers[key.peer.index()];
+            peer.next_out = peer.next_out.wrapping_add(1);
+            if kind == Kind::Begin || kind == Kind::Handover && handle == NO_HANDLE {
+                peer.credit -= i64::from(credit_for(len));
+            }
+        }
+        is_sent
+    }
+
+    /// Sends one frame for the head of the outbox, which stays there while it has more.
+    fn emit_outgoing(&mut self, rank: Rank, outgoing: Outgoing) -> bool {
+        let id = match outgoing {
+            Outgoing::Send(id) if self.core.op(id).state == State::Pushing => {
+                return self.emit_piece(id);
+            }
+            Outgoing::Send(id) => id,
+            Outgoing::Retract(key, handle) => {
+                return self.emit_offer(Kind::Retract, key, 0, Location::default(), handle)
+                    && self.core.peers[rank.index()].outbox.pop_front().is_some();
+            }
+        };
+        let Some(state) = self.emit_first(id) else { return false };
+        if state != State::Pushing {
+            self.core.peers[rank.index()].outbox.pop_front();
+        }
+        self.advance(id, state);
+        true
+    }
+
+    fn advance(&mut self, id: OpId, state: State) {
+        match state {
+            State::Done(outcome) => self.core.finish(id, outcome),
+            state => self.core.op(id).state = state,
+        }
+    }
+
+    /// Chooses a send's protocol and sends its first frame. Returns the state that follows.
+    fn emit_first(&mut self, id: OpId) -> Option<State> {
+        let op = &self.core.ops[id as usize];
+        let (key, region, len, mode) = (op.key, op.region, op.len, op.mode?);
+        let peer = &self.core.peers[key.peer.index()];
+        let is_buffered_anyway =
+            key.peer == self.core.rank && matches!(mode, Mode::Blocking | Mode::Withdrawable);
+        let has_credit = peer.credit >= credit_for(len).into() || is_buffered_anyway;
+        let is_short = len <= peer.short_limit;
+        let shares_memory = self.transport.shares_memory(key.peer);
+        if op.block.is_some() && shares_memory {
+            return self.emit_handover(id, has_credit);
+        }
+        if is_short && has_credit && mode != Mode::Synchronous {
+            // SAFETY: `start_send`'s contract.
+            let payload = unsafe { region.get(0, len) };
+            return self
+                .emit_short(key, len, |room| copy(room, payload))
+                .then_some(State::Done(Outcome::Success));
+        }
+        let may_show =
+            shares_memory && !is_short && mode != Mode::Withdrawable && !is_buffered_anyway;
+        let in_library =
+            may_show.then(|| self.core.heap.locate(region.start.addr(), len)).flatten();
+        let location = match in_library {
+            Some((segment, offset)) => {
+                self.transport.share(key.peer, segment).ok()?;
+                Location { segment: segment.id().into(), offset: offset.into() }
+            }
+            None if has_credit && (len <= EAGER_LIMIT || is_buffered_anyway) => {
+                let handle = if mode == Mode::Synchronous { id } else { NO_HANDLE };
+                let state = if len == 0 { State::Offered } else { State::Pushing };
+                return self
+                    .emit_offer(Kind::Begin, key, len, Location::default(), handle)
+                    .then_some(state);
+            }
+            None if may_show && len > EAGER_LIMIT => Location {
+                segment: 0.into(),
+                offset: (region.start.expose_provenance() as u64).into(),
+            },
+            None => Location::default(),
+        };
+        self.emit_offer(Kind::Announce, key, len, location, id).then_some(State::Offered)
+    }
+
+    /// Without credit the buffer passes all the same, and the send waits until it is received.
+    fn emit_handover(&mut self, id: OpId, has_credit: bool) -> Option<State> {
+        let op = &self.core.ops[id as usize];
+        let (key, len, block) = (op.key, op.len, op.block.as_ref()?);
+        self.transport.share(key.peer, block.segment()).ok()?;
+        let location =
+            Location { segment: block.segment().id().into(), offset: block.offset().into() };
+        let (handle, state) = if has_credit {
+            (NO_HANDLE, State::Done(Outcome::Success))
+        } else {
+            (id, State::Offered)
+        };
+        self.emit_offer(Kind::Handover, key, len, location, handle).then_some(())?;
+        self.core.take_block(id)?.hand_over();
+        // Nothing is left for a grant to ask for.
+        self.core.op(id).moved = len;
+        Some(state)
+    }
+
+    /// Sends the next piece of an eager or a granted message.
+    fn emit_piece(&mut self, id: OpId) -> bool {
+        let op = &mut self.core.ops[id as usize];
+        let peer = &mut self.core.peers[op.key.peer.index()];
+        let (lead, handle) = match op.state {
+            State::Streaming(handle) => (Lead::new(Kind::Data, 0), handle),
+            _ => (Lead::new(Kind::More, peer.next_out), NO_HANDLE),
+        };
+        let header = Chunk { lead, handle: handle.into(), offset: (op.moved as u64).into() };
+        let len = (self.transport.best_frame(op.key.peer, op.len) - PAYLOAD_OFFSET)
+            .min(op.len - op.moved);
+        let sent = self.transport.send(op.key.peer, PAYLOAD_OFFSET + len, |frame| {
+            frame[..PAYLOAD_OFFSET].copy_from_slice(header.as_bytes());
+            // SAFETY: `start_send`'s contract.
+            frame[PAYLOAD_OFFSET..].copy_from_slice(unsafe { op.region.get(op.moved, len) });
+        });
+        if sent.is_err() {
+            return false;
+        }
+        op.moved += len;
+        let is_eager = op.state == State::Pushing;
+        peer.next_out = peer.next_out.wrapping_add(is_eager.into());
+        if op.moved == op.len {
+            if is_eager {
+                peer.outbox.pop_front();
+            } else {
+                peer.streams.pop_front();
+            }
+            let awaits_match = is_eager && op.mode == Some(Mode::Synchronous);
+            self.advance(
+                id,
+                if awaits_match { State::Offered } else { State::Done(Outcome::Success) },
+            );
+        }
+        true
+    }
+}

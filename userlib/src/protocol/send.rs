@@ -1,0 +1,126 @@
+//! Starting a send.
+
+use super::Engine;
+use super::op::{Mode, Op, OpId, Region, State, copy};
+use super::peer::Outgoing;
+use crate::matching::Key;
+use crate::{Error, Result};
+use unisono_drivers::shm::Block;
+use unisono_drivers::{Flush, Transport};
+use unisono_uapi::frame::{Envelope, Kind, Lead, PAYLOAD_OFFSET, credit_for};
+use zerocopy::IntoBytes;
+
+impl<T: Transport> Engine<T> {
+    /// The short path: sends `payload` as one frame, if that is possible at once.
+    #[inline(always)]
+    pub fn try_send_short(&mut self, key: Key, payload: &[u8]) -> bool {
+        self.try_send_in_place(key, payload.len(), |room| copy(room, payload))
+    }
+
+    /// The same, with `fill` writing the payload into the transport's own buffer.
+    #[inline(always)]
+    pub fn try_send_in_place(
+        &mut self,
+        key: Key,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let is_clear = self.core.peers.get(key.peer.index()).is_some_and(|peer| {
+            len <= peer.short_limit
+                && peer.credit >= credit_for(len).into()
+                && peer.outbox.is_empty()
+        });
+        let is_sent = is_clear && self.emit_short(key, len, fill);
+        if is_sent {
+            self.after_send();
+        }
+        is_sent
+    }
+
+    #[inline(always)]
+    pub(super) fn emit_short(
+        &mut self,
+        key: Key,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let peer = &mut self.core.peers[key.peer.index()];
+        let envelope = Envelope::new(Lead::new(Kind::Short, peer.next_out), key.context, key.tag);
+        let sent = self.transport.send(
+            key.peer,
+            PAYLOAD_OFFSET + len,
+            #[inline(always)]
+            |frame| {
+                let (header, payload) = frame.split_at_mut(PAYLOAD_OFFSET);
+                header.copy_from_slice(envelope.as_bytes());
+                fill(payload);
+            },
+        );
+        if sent.is_ok() {
+            peer.next_out = peer.next_out.wrapping_add(1);
+            peer.credit -= i64::from(credit_for(len));
+        }
+        sent.is_ok()
+    }
+
+    #[inline(always)]
+    fn after_send(&mut self) {
+        self.transport.flush(Flush::UnlessBurst);
+        if self.transport.wants_poll() {
+            self.progress(Flush::UnlessBurst);
+        }
+    }
+
+    /// Why no further send to `key.peer` may start, if so.
+    pub fn check_send(&mut self, key: Key) -> Result<()> {
+        self.core.check_rank(key.peer)?;
+        let is_at_limit = |engine: &Self| {
+            let peer = &engine.core.peers[key.peer.index()];
+            peer.open_sends >= peer.max_unmatched
+        };
+        if is_at_limit(self) {
+            self.attend();
+            self.progress(Flush::All);
+        }
+        let peer = &self.core.peers[key.peer.index()];
+        match peer.gone {
+            Some(_) => Err(self.core.gone_error(key.peer)),
+            None if is_at_limit(self) => {
+                Err(Error::TooManyUnmatched { rank: key.peer, limit: peer.max_unmatched })
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Starts a send that has passed [`check_send`](Self::check_send).
+    ///
+    /// # Safety
+    /// `region` must stay valid and unchanged until the operation is done or withdrawn.
+    pub unsafe fn start_send(&mut self, key: Key, region: Region, mode: Mode) -> OpId {
+        self.enqueue(Op::new(State::Queued, key, region, Some(mode)))
+    }
+
+    /// Starts to hand over the first `len` bytes of `block`, after [`check_send`](Self::check_send).
+    pub fn start_handover(&mut self, key: Key, block: Block, len: usize) -> OpId {
+        let region = Region { start: block.start(), len, unit: 1 };
+        self.enqueue(Op {
+            block: Some(block),
+            ..Op::new(State::Queued, key, region, Some(Mode::Blocking))
+        })
+    }
+
+    fn enqueue(&mut self, op: Op) -> OpId {
+        let (rank, len) = (op.key.peer, op.len);
+        let id = self.core.ops.insert(op) as OpId;
+        let peer = self.core.busy_peer(rank);
+        peer.open_sends += 1;
+        peer.outbox.push_back(Outgoing::Send(id));
+        if peer.credit < credit_for(len).into() {
+            // Returned credit may be lying unread.
+            self.transport.poll_peer(rank, &mut self.core);
+        }
+        self.pump(Flush::UnlessBurst);
+        self.after_send();
+        id
+    }
+}

@@ -1,0 +1,236 @@
+//! Settings, defined once for flags, `UNISONO_*` variables and the TOML file.
+
+use crate::{Error, Result};
+use std::fmt;
+use std::path::Path;
+use std::time::Duration;
+use toml::de::{DeTable, DeValue};
+
+/// The variable that names the settings file.
+pub const FILE_VARIABLE: &str = "UNISONO_CONFIG";
+
+/// A way for messages to travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Driver {
+    /// Shared memory.
+    Shm,
+    /// AF_XDP.
+    Xdp,
+    /// A UDP socket.
+    Udp,
+}
+
+impl fmt::Display for Driver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Shm => "shm",
+            Self::Xdp => "xdp",
+            Self::Udp => "udp",
+        })
+    }
+}
+
+/// How a large ordinary buffer reaches a rank on the same host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bulk {
+    /// Both sides copy through the ring at the same time.
+    Copy,
+    /// The receiver reads the sender's memory, where the kernel allows it.
+    Attach,
+}
+
+/// An endpoint's settings. [`DEFINITIONS`] describes each.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The one driver to use, or `None` for the fastest that works.
+    pub driver: Option<Driver>,
+    /// Whether network packets are encrypted and authenticated.
+    pub seal: bool,
+    /// The network interface, or `None` to follow the routes.
+    pub interface: Option<String>,
+    /// How long a wait polls before it sleeps, or `None` for ever.
+    pub spin: Option<Duration>,
+    /// The way for large buffers, or `None` for whichever measures faster.
+    pub bulk: Option<Bulk>,
+    /// The most unmatched messages held for one sender.
+    pub max_unmatched: u32,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            driver: None,
+            seal: true,
+            interface: None,
+            spin: Some(Duration::from_millis(2)),
+            bulk: None,
+            max_unmatched: 4_000_000,
+        }
+    }
+}
+
+/// One setting.
+#[derive(Debug)]
+pub struct Definition {
+    /// Its name as a flag and as a key in the file.
+    pub name: &'static str,
+    /// The values it takes, the default first.
+    pub values: &'static str,
+    /// What it does.
+    pub help: &'static str,
+    set: fn(&mut Settings, &str) -> Option<()>,
+}
+
+fn choose<T: Copy>(text: &str, choices: &[(&str, T)]) -> Option<T> {
+    choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|(_, value)| *value)
+}
+
+/// Every setting.
+pub const DEFINITIONS: &[Definition] = &[
+    Definition {
+        name: "driver",
+        values: "auto|shm|xdp|udp",
+        help: "Use this driver between all ranks, or fail",
+        set: |settings, text| {
+            let [shm, xdp, udp] = [Driver::Shm, Driver::Xdp, Driver::Udp].map(Some);
+            choose(text, &[("auto", None), ("shm", shm), ("xdp", xdp), ("udp", udp)])
+                .map(|driver| settings.driver = driver)
+        },
+    },
+    Definition {
+        name: "seal",
+        values: "on|off",
+        help: "Encrypt and authenticate network packets; off keeps a CRC, for a trusted fabric",
+        set: |settings, text| {
+            choose(text, &[("on", true), ("true", true), ("off", false), ("false", false)])
+                .map(|seal| settings.seal = seal)
+        },
+    },
+    Definition {
+        name: "interface",
+        values: "auto|NAME",
+        help: "Reach other hosts through this network interface",
+        set: |settings, text| {
+            let name = (!text.eq_ignore_ascii_case("auto")).then(|| text.to_owned());
+            (!text.is_empty()).then(|| settings.interface = name)
+        },
+    },
+    Definition {
+        name: "spin-us",
+        values: "2000|MICROSECONDS|forever",
+        help: "How long a wait polls before it sleeps; forever never yields the core",
+        set: |settings, text| {
+            let micros =
+                text.parse().ok().map(|micros: u32| Some(Duration::from_micros(micros.into())));
+            micros.or(choose(text, &[("forever", None)])).map(|spin| settings.spin = spin)
+        },
+    },
+    Definition {
+        name: "bulk",
+        values: "auto|copy|attach",
+        help: "How large buffers cross shared memory: a pipelined copy, or cross-memory attach",
+        set: |settings, text| {
+            choose(
+                text,
+                &[("auto", None), ("copy", Some(Bulk::Copy)), ("attach", Some(Bulk::Attach))],
+            )
+            .map(|bulk| settings.bulk = bulk)
+        },
+    },
+    Definition {
+        name: "max-unmatched",
+        values: "4000000|1..1000000000",
+        help: "The most unmatched messages that a rank holds for one sender",
+        set: |settings, text| {
+            let count = text.parse().ok().filter(|count| (1..=1_000_000_000).contains(count));
+            count.map(|count| settings.max_unmatched = count)
+        },
+    },
+];
+
+impl Definition {
+    /// The name of its environment variable.
+    pub fn variable(&self) -> String {
+        format!("UNISONO_{}", self.name.to_uppercase().replace('-', "_"))
+    }
+
+    /// Sets it in `settings`. An error names `origin`, where `text` came from.
+    pub fn apply(
+        &self,
+        settings: &mut Settings,
+        text: &str,
+        origin: impl fmt::Display,
+    ) -> Result<()> {
+        let Self { name, values, set, .. } = self;
+        set(settings, text.trim())
+            .ok_or_else(|| Error::Setting(format!("{origin}: {name} takes {values}, not {text:?}")))
+    }
+}
+
+/// The settings in a TOML file, checked, with each value as text.
+pub fn read_file(path: &Path) -> Result<Vec<(&'static Definition, String)>> {
+    let fail =
+        |problem: &dyn fmt::Display| Error::Setting(format!("{}: {problem}", path.display()));
+    let text = std::fs::read_to_string(path).map_err(|error| fail(&error))?;
+    let table = DeTable::parse(&text).map_err(|error| fail(&error))?;
+    let mut entries: Vec<(&Definition, String)> = Vec::new();
+    for (key, value) in table.get_ref() {
+        let line = text[..key.span().start].matches('\n').count() + 1;
+        let name = key.get_ref().to_lowercase().replace('_', "-");
+        let Some(definition) = DEFINITIONS.iter().find(|definition| definition.name == name) else {
+            let names: Vec<_> = DEFINITIONS.iter().map(|definition| definition.name).collect();
+            return Err(fail(&format!("line {line}: {name:?} is none of {}", names.join(", "))));
+        };
+        if entries.iter().any(|(other, _)| other.name == name) {
+            return Err(fail(&format!("line {line}: {name} is set twice")));
+        }
+        let value = match value.get_ref() {
+            DeValue::String(string) => string.to_string(),
+            _ => text[value.span()].replace('_', ""),
+        };
+        definition.apply(
+            &mut Settings::default(),
+            &value,
+            format_args!("{}: line {line}", path.display()),
+        )?;
+        entries.push((definition, value));
+    }
+    Ok(entries)
+}
+
+impl Settings {
+    /// The defaults, overridden by the file that `UNISONO_CONFIG` names, then by `UNISONO_*`.
+    pub fn from_environment() -> Result<Self> {
+        let variable = |name: &str| std::env::var_os(name).filter(|value| !value.is_empty());
+        let mut settings = Self::default();
+        if let Some(path) = variable(FILE_VARIABLE) {
+            for (definition, value) in read_file(path.as_ref())? {
+                definition.apply(&mut settings, &value, path.display())?;
+            }
+        }
+        for definition in DEFINITIONS {
+            if let Some(value) = variable(&definition.variable()) {
+                definition.apply(&mut settings, &value.to_string_lossy(), definition.variable())?;
+            }
+        }
+        Ok(settings)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_value_shown_is_the_default() {
+        for definition in DEFINITIONS {
+            let mut settings = Settings::default();
+            definition
+                .apply(&mut settings, definition.values.split('|').next().unwrap(), "")
+                .unwrap();
+            assert_eq!(settings, Settings::default());
+        }
+    }
+}

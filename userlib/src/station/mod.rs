@@ -1,0 +1,215 @@
+//! What surrounds the protocol engine in a process: who may use it when, and how they wait.
+
+mod gate;
+mod keeper;
+mod pace;
+mod registry;
+mod wait;
+
+pub use keeper::Keeper;
+pub use registry::{Orphan, leave_orphan};
+pub use wait::{Attempt, Look, Patience};
+
+use crate::job::Agent;
+use crate::protocol::Engine;
+use crate::{Gone, Settings};
+use gate::{FIRST_NOTICE, Gate};
+use pace::Pace;
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::RawFd;
+use std::sync::{Arc, Mutex, PoisonError};
+use unisono_drivers::lanes::Lanes;
+use unisono_drivers::{Flush, Transport};
+use unisono_uapi::Rank;
+use unisono_uapi::control::{Departure, FromRank, ToRank};
+
+/// Requests have been dropped.
+const ORPHANS: u32 = FIRST_NOTICE;
+/// The keeper left the transports armed.
+const ARMED: u32 = FIRST_NOTICE << 1;
+/// The keeper's timer is stopped.
+const PARKED: u32 = FIRST_NOTICE << 2;
+/// A tick has passed, in which the owner may not have polled every peer.
+const NUDGED: u32 = FIRST_NOTICE << 3;
+/// A descriptor is readable.
+const READABLE: u32 = FIRST_NOTICE << 4;
+
+/// All that one thread at a time may touch.
+#[derive(Debug)]
+pub struct Station {
+    pub engine: Engine<Lanes>,
+    agent: Option<Agent>,
+    habits: wait::Habits,
+}
+
+/// What an endpoint, its keeper and its dropped requests share.
+#[derive(Debug)]
+pub struct Shared {
+    gate: Gate<Station>,
+    pace: Pace,
+    orphans: Mutex<Vec<Orphan>>,
+    /// The station's descriptors, which stay open as long as it lives.
+    descriptors: Vec<RawFd>,
+    /// Unique in the process.
+    pub id: u64,
+}
+
+impl Shared {
+    pub fn new(
+        engine: Engine<Lanes>,
+        agent: Option<Agent>,
+        settings: &Settings,
+    ) -> io::Result<Arc<Self>> {
+        let mut descriptors = engine.transport.descriptors();
+        descriptors.extend(agent.as_ref().map(Agent::descriptor));
+        let mut station = Station { engine, agent, habits: wait::Habits::new(settings.spin) };
+        // News that was read along with the directory would wake no sleeper.
+        station.attend();
+        let (gate, pace) = (Gate::new(station), Pace::new()?);
+        Ok(registry::register(|id| Self { gate, pace, orphans: Mutex::default(), descriptors, id }))
+    }
+
+    /// Enters as the owner.
+    ///
+    /// # Safety
+    /// Only the endpoint calls this, from one thread at a time and never during a visit.
+    #[inline(always)]
+    pub unsafe fn visit(&self) -> Visit<'_> {
+        // SAFETY: the caller's promise, and the visit leaves when dropped.
+        let (station, is_flagged) = unsafe { self.gate.enter(ORPHANS | ARMED) };
+        if is_flagged {
+            self.tidy(station);
+        }
+        Visit { shared: self, station }
+    }
+
+    /// Brings the station up to date with what happened while nobody was inside.
+    #[cold]
+    fn tidy(&self, station: &mut Station) {
+        if self.gate.take(ARMED) {
+            station.engine.transport.disarm();
+        }
+        if self.gate.take(ORPHANS) {
+            let core = &mut station.engine.core;
+            for orphan in self.orphans.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
+                match orphan {
+                    Orphan::Request(id, buffer) => core.abandon(id, buffer),
+                    Orphan::Message(message) => core.discard(message),
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        registry::unregister(self.id);
+    }
+}
+
+impl Station {
+    /// The chores that cost system calls: new contacts, lost peers, and the agent's news.
+    pub fn attend(&mut self) {
+        self.engine.attend();
+        let Some(agent) = &mut self.agent else { return };
+        loop {
+            match agent.poll() {
+                Ok(None) => break,
+                Ok(Some(ToRank::Left(rank, Departure::Closed))) => {
+                    self.engine.peer_left(rank, Gone::Closed)
+                }
+                Ok(Some(ToRank::Left(rank, Departure::Died))) => {
+                    self.engine.peer_left(rank, Gone::Died)
+                }
+                Ok(Some(_)) => {}
+                // Nobody is left to tell of deaths, so any wait could be endless.
+                Err(error) => {
+                    let cause = Gone::Broken(format!("the launcher is lost ({error})").into());
+                    (0..agent.ranks)
+                        .for_each(|rank| self.engine.peer_left(Rank(rank), cause.clone()));
+                    agent.mute();
+                }
+            }
+        }
+    }
+
+    /// Acknowledges what has arrived, and tells the agent that this rank leaves in good order.
+    fn say_goodbye(&mut self) {
+        self.engine.transport.arm();
+        self.engine.transport.disarm();
+        self.tell_agent(Some(FromRank::Goodbye));
+    }
+
+    fn tell_agent(&mut self, last_words: Option<FromRank>) {
+        let Some(agent) = &mut self.agent else { return };
+        let blame = self.engine.core.blamed.get().map(FromRank::Blames);
+        blame.iter().chain(&last_words).for_each(|message| agent.tell(message));
+    }
+}
+
+/// The owner's stay inside the gate.
+#[derive(Debug)]
+pub struct Visit<'a> {
+    shared: &'a Shared,
+    station: &'a mut Station,
+}
+
+impl Visit<'_> {
+    /// Waits until nothing sent can be lost, and leaves the job.
+    pub fn close(&mut self) {
+        self.core.begin_close();
+        self.wait(Patience::Forever, |engine, _| Attempt::when(engine, Engine::is_drained));
+        self.station.say_goodbye();
+    }
+
+    /// Leaves at once, and tells peers to stop trusting the buffers on offer.
+    pub fn abort(&mut self, ranks: impl Iterator<Item = Rank>) {
+        self.station.tell_agent(None);
+        ranks.for_each(|rank| self.peer_left(rank, Gone::Disconnected));
+    }
+
+    /// Done on the way out, when the caller's own message has already left.
+    #[cold]
+    fn catch_up(shared: &Shared, station: &mut Station) {
+        if shared.gate.take(READABLE) {
+            station.attend();
+        }
+        if shared.gate.take(NUDGED) {
+            station.engine.progress(Flush::UnlessBurst);
+        }
+        if shared.gate.take(PARKED) {
+            shared.pace.resume();
+        }
+        if station.engine.transport.is_holding() {
+            shared.pace.hurry();
+        }
+    }
+}
+
+impl Drop for Visit<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.shared.gate.has(PARKED | NUDGED | READABLE) || self.transport.is_holding() {
+            Self::catch_up(self.shared, self.station);
+        }
+        // SAFETY: a visit is inside from `Shared::visit` until here.
+        unsafe { self.shared.gate.leave() };
+    }
+}
+
+impl Deref for Visit<'_> {
+    type Target = Engine<Lanes>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.station.engine
+    }
+}
+
+impl DerefMut for Visit<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.station.engine
+    }
+}

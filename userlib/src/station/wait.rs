@@ -1,0 +1,223 @@
+//! Waiting: spin, then yield if the core is shared, then sleep.
+
+use super::pace::SLOW_TICK;
+use super::{PARKED, Shared, Station, Visit};
+use crate::protocol::Engine;
+use std::mem::MaybeUninit;
+use std::time::{Duration, Instant};
+use unisono_drivers::lanes::Lanes;
+use unisono_drivers::{Flush, Nanos, Transport, now, unix};
+
+/// Attempts between looks at the clock and at other peers, on a core of our own.
+const SPINS_PER_LOOK: u32 = 32;
+/// A wait this long starts to do chores, at intervals that grow with it.
+const FIRST_CHORES: Nanos = 5_000;
+const LONGEST_CHORE_INTERVAL: Nanos = 100_000;
+/// A wait this long checks whether another thread wants the core, and again at each doubling.
+const FIRST_PROBE: Nanos = 20_000;
+/// On a shared core, every so many yields check that it still is.
+const YIELDS_PER_PROBE: u32 = 64;
+/// A yield that takes longer went to a thread that computes. A sleeper preempts such a thread on
+/// waking, and a yielder does not, so waits then sleep for a multiple of the time lost.
+const HOG_YIELD: Nanos = 1_000_000;
+const HOG_PENALTY: Nanos = 8;
+/// A wait that has slept this long stops the keeper's timer, so that it costs nothing.
+const PARK_AFTER: Nanos = 900_000;
+
+/// How long a caller will wait.
+#[derive(Clone, Copy, Debug)]
+pub enum Patience {
+    None,
+    Until(Instant),
+    Forever,
+}
+
+/// What a wait did since the last attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Look {
+    /// It only spun.
+    Quick,
+    /// It polled every peer, and may have learnt of a loss.
+    Thorough,
+    /// It has no deadline, and nothing at all is moving.
+    Stalled,
+}
+
+/// The result of one try at what a caller waits for.
+pub enum Attempt<R> {
+    Done(R),
+    /// Not yet; and whether anything moved.
+    Pending(bool),
+}
+
+impl Attempt<()> {
+    /// Makes progress until `condition` holds.
+    #[inline]
+    pub fn when(engine: &mut Engine<Lanes>, condition: impl Fn(&Engine<Lanes>) -> bool) -> Self {
+        if condition(engine) { Self::Done(()) } else { Self::Pending(engine.progress(Flush::All)) }
+    }
+}
+
+/// What waits have learnt about this thread's core.
+#[derive(Debug)]
+pub struct Habits {
+    spin: Option<Nanos>,
+    spins_per_look: u32,
+    is_core_shared: bool,
+    yields: u32,
+    hogged_until: Nanos,
+    last_chores: Nanos,
+}
+
+/// The course of one wait.
+#[derive(Default)]
+struct Lull {
+    /// When something last moved; 0 before the first look.
+    since: Nanos,
+    has_moved: bool,
+    is_quiet: bool,
+    next_probe: Nanos,
+    is_over: bool,
+}
+
+fn involuntary_switches() -> libc::c_long {
+    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
+    // SAFETY: zeros are a valid `rusage`, and the kernel writes no more than one.
+    unsafe {
+        libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr());
+        usage.assume_init().ru_nivcsw
+    }
+}
+
+impl Habits {
+    pub fn new(spin: Option<Duration>) -> Self {
+        let spin = spin.map(|spin| spin.as_nanos().try_into().unwrap_or(Nanos::MAX));
+        Self {
+            spin,
+            spins_per_look: SPINS_PER_LOOK,
+            is_core_shared: false,
+            yields: 0,
+            hogged_until: 0,
+            last_chores: 0,
+        }
+    }
+
+    /// Lets others run. A probe also asks the scheduler whether any did.
+    fn give_way(&mut self, began: Nanos, is_probe: bool) {
+        let before = is_probe.then(involuntary_switches);
+        std::thread::yield_now();
+        if let Some(before) = before {
+            self.is_core_shared = involuntary_switches() != before;
+            self.spins_per_look = if self.is_core_shared { 1 } else { SPINS_PER_LOOK };
+        }
+        let took = now() - began;
+        if self.is_core_shared && took > HOG_YIELD {
+            self.hogged_until = began + HOG_PENALTY * took.min(SLOW_TICK);
+        }
+    }
+}
+
+impl Visit<'_> {
+    /// Repeats `attempt` until it is done, or patience runs out.
+    #[inline(always)]
+    pub fn wait<R>(
+        &mut self,
+        patience: Patience,
+        mut attempt: impl FnMut(&mut Engine<Lanes>, Look) -> Attempt<R>,
+    ) -> Option<R> {
+        let station = &mut *self.station;
+        station.engine.transport.flush(Flush::All);
+        let mut lull = Lull::default();
+        let mut look = Look::Quick;
+        let mut spins =
+            if matches!(patience, Patience::None) { 1 } else { station.habits.spins_per_look };
+        loop {
+            match attempt(&mut station.engine, look) {
+                Attempt::Done(result) => return Some(result),
+                Attempt::Pending(true) => lull.has_moved = true,
+                Attempt::Pending(false) if lull.is_over => return None,
+                Attempt::Pending(false) => std::hint::spin_loop(),
+            }
+            look = Look::Quick;
+            spins -= 1;
+            if spins == 0 {
+                if lull.is_over {
+                    return None;
+                }
+                look = station.look_around(self.shared, &mut lull, patience);
+                spins = station.habits.spins_per_look;
+            }
+        }
+    }
+}
+
+impl Station {
+    /// The slow part of a wait. An attempt follows every change that it makes before it sleeps.
+    #[inline(never)]
+    fn look_around(&mut self, shared: &Shared, lull: &mut Lull, patience: Patience) -> Look {
+        let time = now();
+        let left = match patience {
+            Patience::None => Some(0),
+            Patience::Until(deadline) => Some(
+                deadline
+                    .saturating_duration_since(Instant::now())
+                    .as_nanos()
+                    .try_into()
+                    .unwrap_or(Nanos::MAX),
+            ),
+            Patience::Forever => None,
+        };
+        lull.is_over = left == Some(0);
+        if std::mem::take(&mut lull.has_moved) || lull.since == 0 {
+            lull.is_quiet = lull.since == 0;
+            (lull.since, lull.next_probe) = (time, FIRST_PROBE);
+        }
+        let waited = time - lull.since;
+        let has_slept = lull.is_quiet && !lull.is_over && self.rest(shared, lull, time, left);
+        let interval = if waited < FIRST_CHORES {
+            LONGEST_CHORE_INTERVAL
+        } else {
+            (waited / 2).min(LONGEST_CHORE_INTERVAL)
+        };
+        let does_chores = has_slept || time - self.habits.last_chores >= interval;
+        if does_chores {
+            self.habits.last_chores = time;
+            self.attend();
+        }
+        lull.has_moved = self.engine.progress(Flush::All);
+        lull.is_quiet = !lull.has_moved;
+        if lull.is_quiet && does_chores && waited > 0 && left.is_none() {
+            Look::Stalled
+        } else {
+            Look::Thorough
+        }
+    }
+
+    /// Yields or sleeps if it is time to. Returns whether it slept.
+    fn rest(&mut self, shared: &Shared, lull: &mut Lull, time: Nanos, left: Option<Nanos>) -> bool {
+        let habits = &mut self.habits;
+        let Some(spin) = habits.spin else { return false };
+        let waited = time - lull.since;
+        let is_hogged = time < habits.hogged_until;
+        // Never at the first look: the caller has yet to hear of peers that were already gone.
+        if waited > 0 && (waited >= spin || is_hogged) {
+            if waited >= spin.saturating_add(PARK_AFTER) {
+                shared.pace.stop();
+                shared.gate.post(PARKED);
+            }
+            let timeout = [self.engine.transport.arm(), left].into_iter().flatten().min();
+            // SAFETY: the station keeps them open.
+            unsafe { unix::sleep_on(&shared.descriptors, timeout) };
+            self.engine.transport.disarm();
+            return true;
+        }
+        if habits.is_core_shared && !is_hogged {
+            habits.yields = (habits.yields + 1) % YIELDS_PER_PROBE;
+            habits.give_way(time, habits.yields == 0);
+        } else if waited >= lull.next_probe {
+            lull.next_probe = waited * 2;
+            habits.give_way(time, true);
+        }
+        false
+    }
+}
