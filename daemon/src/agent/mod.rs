@@ -1,0 +1,193 @@
+//! The agent: one for each host of a job. It starts that host's ranks, and stands between them and
+//! the launcher. No message between ranks passes through it.
+
+mod members;
+mod process;
+mod streams;
+
+use crate::channel::{Reader, Writer};
+use anyhow::{Context, Result, bail};
+use members::Members;
+use rustix::process::Pid;
+use rustix::thread::CpuSet;
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::time::Duration;
+use streams::Outlet;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{Semaphore, mpsc};
+use tokio::task::JoinSet;
+use tokio::time::Instant;
+use unisono_drivers::{random, unix};
+use unisono_uapi::Rank;
+use unisono_uapi::launch::*;
+
+/// How long the ranks' helpers, such as a `tee`, may write on after the last rank has ended.
+const STRAGGLER_GRACE: Duration = Duration::from_millis(500);
+
+fn site() -> Result<Site> {
+    let allowed = rustix::thread::sched_getaffinity(None)?;
+    let machine = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .context("reading the boot id")?;
+    Ok(Site {
+        machine,
+        network: std::fs::metadata("/proc/self/ns/net")
+            .context("finding the network namespace")?
+            .ino(),
+        cpus: (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect(),
+    })
+}
+
+/// Serves until the job ends or the launcher goes, and leaves no process behind.
+pub async fn serve() -> Result<()> {
+    let (launcher, written) = Writer::new(tokio::io::stdout());
+    launcher.send_bytes(GREETING.to_vec());
+    launcher.send(&FromAgent::Hello(site()?));
+    let mut commands = Reader::new(tokio::io::stdin());
+    let orders = match commands.next().await.context("reading the launcher's orders")? {
+        Some(ToAgent::Start(orders)) => orders,
+        Some(_) => bail!("the launcher sent no orders"),
+        None => return Ok(()),
+    };
+    let result = async { Agent::start(&orders, launcher)?.run(commands).await }.await;
+    process::kill_descendants();
+    if result? {
+        written.await??;
+    }
+    Ok(())
+}
+
+struct Agent {
+    launcher: Writer,
+    members: Arc<Members>,
+    running: HashMap<Pid, Rank>,
+    child_ended: tokio::signal::unix::Signal,
+    outputs: JoinSet<std::io::Result<()>>,
+    /// The listener and rank 0's input, which end with the agent.
+    services: JoinSet<std::io::Result<()>>,
+    window: Arc<Semaphore>,
+    input: mpsc::UnboundedSender<Vec<u8>>,
+    _lifelines: Vec<OwnedFd>,
+}
+
+impl Agent {
+    fn start(orders: &Orders, launcher: Writer) -> Result<Self> {
+        let host = orders.ranks.first().and_then(|(rank, _)| orders.plan.host_of.get(rank.index()));
+        process::prepare(orders.plan.host_of.iter().filter(|other| Some(*other) == host).count())?;
+        let name = u64::from_le_bytes(random()?);
+        let listener = unix::listen(name, rustix::net::SocketType::STREAM)
+            .context("opening the agent's socket")?;
+        let members = Members::new(
+            orders.plan.clone(),
+            orders.ranks.iter().map(|(rank, _)| *rank),
+            launcher.clone(),
+        );
+        let (input, pieces) = mpsc::unbounded_channel();
+        let mut pieces = Some(pieces);
+        let mut agent = Self {
+            launcher,
+            members,
+            running: HashMap::new(),
+            child_ended: signal(SignalKind::child())?,
+            outputs: JoinSet::new(),
+            services: JoinSet::new(),
+            window: Arc::new(Semaphore::new(OUTPUT_WINDOW)),
+            input,
+            _lifelines: Vec::new(),
+        };
+        let (members, launcher) = (agent.members.clone(), agent.launcher.clone());
+        agent.services.spawn(members.accept_from(listener));
+        for &(rank, cpu) in &orders.ranks {
+            let process::Started { mut child, lifeline } =
+                match process::start(orders, name, rank, cpu) {
+                    Ok(started) => started,
+                    Err(error) => {
+                        launcher
+                            .send(&FromAgent::Exited(rank, process::not_started(orders, &error)));
+                        launcher
+                            .send(&FromAgent::Left(rank, unisono_uapi::control::Departure::Died));
+                        continue;
+                    }
+                };
+            agent.running.insert(Pid::from_child(&child), rank);
+            agent._lifelines.push(lifeline);
+            let pipes = [
+                (Stream::Out, child.stdout.take().map(OwnedFd::from)),
+                (Stream::Err, child.stderr.take().map(OwnedFd::from)),
+            ];
+            for (stream, pipe) in
+                pipes.into_iter().filter_map(|(stream, pipe)| Some((stream, pipe?)))
+            {
+                let outlet = Outlet { launcher: launcher.clone(), window: agent.window.clone() };
+                agent.outputs.spawn(streams::forward_output(
+                    pipe,
+                    rank,
+                    stream,
+                    orders.is_watched[stream as usize],
+                    outlet,
+                ));
+            }
+            if let Some((pipe, pieces)) =
+                child.stdin.take().and_then(|pipe| Some((pipe, pieces.take()?)))
+            {
+                let forwarding = streams::forward_input(pipe.into(), pieces, launcher.clone());
+                // Rank 0 is free to close its input.
+                agent.services.spawn(async { forwarding.await.or(Ok(())) });
+            }
+        }
+        Ok(agent)
+    }
+
+    /// Returns true when the job is over, and false if it is to be given up.
+    async fn run(mut self, mut commands: Reader<tokio::io::Stdin>) -> Result<bool> {
+        let (mut terminated, mut hung_up) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
+        let mut sweep_at = self.running.is_empty().then(Instant::now);
+        while !self.running.is_empty() || !self.outputs.is_empty() {
+            tokio::select! {
+                command = commands.next() => match command? {
+                    Some(command) => self.obey(command),
+                    None => return Ok(false),
+                },
+                _ = self.child_ended.recv(), if !self.running.is_empty() => {
+                    self.reap().await;
+                    sweep_at = self.running.is_empty().then(|| Instant::now() + STRAGGLER_GRACE);
+                }
+                () = tokio::time::sleep_until(sweep_at.unwrap_or_else(Instant::now)), if sweep_at.is_some() => {
+                    sweep_at = None;
+                    process::kill_descendants();
+                }
+                Some(ended) = self.outputs.join_next() => ended?.context("reading a rank's output")?,
+                Some(ended) = self.services.join_next() => ended?.context("accepting a rank's connection")?,
+                _ = terminated.recv() => return Ok(false),
+                _ = hung_up.recv() => return Ok(false),
+            }
+        }
+        process::kill_descendants();
+        self.launcher.send(&FromAgent::Finished);
+        Ok(true)
+    }
+
+    fn obey(&mut self, command: ToAgent) {
+        match command {
+            ToAgent::Tell(news) => self.members.tell_all(&news),
+            ToAgent::Input(piece) => drop(self.input.send(piece)),
+            ToAgent::OutputTaken => self.window.add_permits(1),
+            ToAgent::Signal(signal) => {
+                self.running.keys().for_each(|&pid| process::signal_group(pid, signal))
+            }
+            ToAgent::Start(_) => {}
+        }
+    }
+
+    async fn reap(&mut self) {
+        while let Some((pid, exit)) = process::reap() {
+            if let Some(rank) = self.running.remove(&pid) {
+                self.members.see_off(rank).await;
+                self.launcher.send(&FromAgent::Exited(rank, exit));
+            }
+        }
+    }
+}

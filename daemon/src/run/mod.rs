@@ -1,0 +1,304 @@
+//! `unisono run`: starts an agent on each host, relays the job's news, and sees the job out.
+
+mod console;
+mod host;
+mod options;
+mod placement;
+mod verdict;
+
+pub use options::Options;
+
+use anyhow::{Context, Result};
+use console::Printer;
+use host::Host;
+use placement::HostList;
+use std::collections::{HashMap, HashSet};
+use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::time::Duration;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+use unisono_uapi::Rank;
+use unisono_uapi::control::{Card, Departure, Plan, ToRank};
+use unisono_uapi::launch::{Exit, FromAgent, Orders, ToAgent};
+use verdict::Verdict;
+
+pub const FORWARDED_SIGNALS: [i32; 8] = [
+    libc::SIGHUP,
+    libc::SIGINT,
+    libc::SIGQUIT,
+    libc::SIGTERM,
+    libc::SIGUSR1,
+    libc::SIGUSR2,
+    libc::SIGTSTP,
+    libc::SIGCONT,
+];
+
+/// After a failure, how long each step waits for the one before: first the other ranks may report
+/// their errors, then they are asked to end, then killed, then given up on.
+const ENDING: [(Duration, Option<i32>); 3] = [
+    (Duration::from_secs(1), Some(libc::SIGTERM)),
+    (Duration::from_secs(2), Some(libc::SIGKILL)),
+    (Duration::from_secs(5), None),
+];
+/// Time for a stop signal to reach the agents before the launcher stops itself.
+const STOP_DELAY: Duration = Duration::from_millis(100);
+
+enum Event {
+    Agent(usize, FromAgent),
+    AgentEnded(usize, Result<()>),
+    Signal(i32),
+    OutputFailed(io::Error),
+}
+
+struct Job {
+    options: Options,
+    environment: Vec<(OsString, OsString)>,
+    hosts: Vec<Host>,
+    printer: Printer,
+    /// Present once the ranks have been started.
+    input_taken: Option<std::sync::mpsc::Sender<()>>,
+    cards: Vec<Option<Card>>,
+    cards_missing: usize,
+    notices: HashSet<String>,
+    verdict: Verdict,
+    /// The status of a failure that is no rank's.
+    own_failure: Option<i32>,
+    /// The next step of [`ENDING`], and when it is due.
+    ending: Option<(usize, Instant)>,
+    interrupts: u32,
+}
+
+/// Runs the job, and returns the status to exit with.
+pub async fn run(options: Options) -> Result<i32> {
+    let environment = options.environment()?;
+    let blocks = options.hosts.clone().unwrap_or_else(HostList::local).share(options.ranks)?;
+    let (events, mut inbox) = mpsc::unbounded_channel();
+    for number in FORWARDED_SIGNALS.into_iter().filter(|&number| !is_nohup(number)) {
+        let (mut arrivals, events) = (signal(SignalKind::from_raw(number))?, events.clone());
+        tokio::spawn(async move {
+            while arrivals.recv().await.is_some() && events.send(Event::Signal(number)).is_ok() {}
+        });
+    }
+    let start = |(index, (name, ranks))| {
+        Host::start(index, name, ranks, options.rsh.as_deref(), events.clone())
+    };
+    let mut job = Job {
+        hosts: blocks.into_iter().enumerate().map(start).collect::<Result<_>>()?,
+        printer: Printer::start(events),
+        input_taken: None,
+        cards: vec![None; options.ranks as usize],
+        cards_missing: options.ranks as usize,
+        notices: HashSet::new(),
+        verdict: Verdict::default(),
+        own_failure: None,
+        ending: None,
+        interrupts: 0,
+        environment,
+        options,
+    };
+    while job.hosts.iter().any(|host| !host.is_finished) {
+        let due = job.ending.map_or_else(Instant::now, |(_, due)| due);
+        tokio::select! {
+            Some(event) = inbox.recv() => job.handle(event).await?,
+            () = tokio::time::sleep_until(due), if job.ending.is_some() => job.escalate(),
+        }
+    }
+    job.conclude(inbox).await
+}
+
+/// Whether `number` is a hang-up that the caller has chosen to ignore.
+fn is_nohup(number: i32) -> bool {
+    // SAFETY: the handler that this replaces is never a function, and a real one follows.
+    number == libc::SIGHUP && unsafe { libc::signal(number, libc::SIG_IGN) } == libc::SIG_IGN
+}
+
+impl Job {
+    fn tell_agents(&self, message: &ToAgent) {
+        self.hosts.iter().for_each(|host| host.agent.send(message));
+    }
+
+    async fn handle(&mut self, event: Event) -> Result<()> {
+        let is_started = self.input_taken.is_some();
+        match event {
+            Event::Agent(index, message) => self.on_message(index, message)?,
+            Event::AgentEnded(index, Ok(())) => self.hosts[index].is_finished = true,
+            Event::AgentEnded(index, Err(error)) if !is_started => {
+                return Err(
+                    error.context(format!("cannot start an agent on {}", self.hosts[index].name))
+                );
+            }
+            Event::AgentEnded(index, Err(error)) => {
+                self.hosts[index].is_finished = true;
+                self.printer
+                    .say(format_args!("lost the agent on {}: {error:#}", self.hosts[index].name));
+                for rank in self.hosts[index].ranks.clone() {
+                    self.tell_agents(&ToAgent::Tell(ToRank::Left(Rank(rank), Departure::Died)));
+                }
+                self.fail(crate::OWN_FAILURE);
+            }
+            Event::Signal(number) => self.on_signal(number, is_started).await,
+            Event::OutputFailed(error) => self.on_output_failure(&error),
+        }
+        Ok(())
+    }
+
+    fn on_message(&mut self, index: usize, message: FromAgent) -> Result<()> {
+        match message {
+            FromAgent::Hello(site) => {
+                self.hosts[index].site = Some(site);
+                if self.hosts.iter().all(|host| host.site.is_some()) {
+                    self.start_ranks()?;
+                }
+            }
+            FromAgent::Card(rank, card) => {
+                if let Some(slot @ None) = self.cards.get_mut(rank.index()) {
+                    *slot = Some(card);
+                    self.cards_missing -= 1;
+                }
+                if self.cards_missing == 0 && !self.cards.is_empty() {
+                    let cards = self.cards.drain(..).flatten().collect();
+                    self.tell_agents(&ToAgent::Tell(ToRank::Directory(cards)));
+                }
+            }
+            FromAgent::Left(rank, how) => self.tell_agents(&ToAgent::Tell(ToRank::Left(rank, how))),
+            FromAgent::Blames(rank, other) => self.verdict.note_blame(rank, other),
+            FromAgent::Notice(text) if self.notices.insert(text.clone()) => self.printer.say(text),
+            FromAgent::Output(rank, stream, bytes) => {
+                self.printer.print(rank, stream, bytes, &self.hosts[index].agent)
+            }
+            FromAgent::InputTaken => {
+                self.input_taken.iter().for_each(|taken| taken.send(()).unwrap_or(()))
+            }
+            // Once the launcher has begun to end ranks, their statuses are its own doing.
+            FromAgent::Exited(rank, exit)
+                if exit != Exit::Code(0) && self.ending.is_none_or(|(step, _)| step == 0) =>
+            {
+                self.verdict.note_failure(rank, exit);
+                self.begin_ending();
+            }
+            FromAgent::Exited(..) | FromAgent::Notice(_) | FromAgent::Finished => {}
+        }
+        Ok(())
+    }
+
+    fn start_ranks(&mut self) -> Result<()> {
+        let sites: Vec<_> = self
+            .hosts
+            .iter()
+            .flat_map(|host| host.ranks.clone().filter_map(|_| host.site.as_ref()))
+            .collect();
+        let pins = self.options.bind.pin(&sites)?;
+        let mut numbers = HashMap::new();
+        let host_of = sites.iter().map(|site| {
+            let next = numbers.len() as u32;
+            *numbers.entry((&site.machine, site.network)).or_insert(next)
+        });
+        let plan = Plan::new(unisono_drivers::random()?, host_of.collect());
+        let directory = std::env::current_dir().context("finding the working directory")?;
+        for host in &self.hosts {
+            let pins = &pins[host.ranks.start as usize..host.ranks.end as usize];
+            if !self.options.quiet {
+                self.printer.say(format_args!(
+                    "{}: {}",
+                    host.name,
+                    self.options.bind.describe(host.ranks.clone(), pins)
+                ));
+            }
+            host.agent.send(&ToAgent::Start(Orders {
+                plan: plan.clone(),
+                ranks: host.ranks.clone().map(Rank).zip(pins.iter().copied()).collect(),
+                command: self.options.command.clone(),
+                environment: self.environment.clone(),
+                directory: directory.clone().into(),
+                is_watched: [io::stdout().is_terminal(), io::stderr().is_terminal()],
+            }));
+        }
+        self.input_taken = Some(console::forward_input(self.hosts[0].agent.clone()));
+        Ok(())
+    }
+
+    async fn on_signal(&mut self, number: i32, is_started: bool) {
+        self.interrupts += u32::from(number == libc::SIGINT);
+        if is_started {
+            // A second Ctrl-C is for ranks that ignored the first.
+            let is_repeated = number == libc::SIGINT && self.interrupts > 1;
+            self.tell_agents(&ToAgent::Signal(if is_repeated { libc::SIGKILL } else { number }));
+            if is_repeated {
+                self.begin_ending();
+            }
+        } else if number != libc::SIGTSTP && number != libc::SIGCONT {
+            self.own_failure = Some(128 + number);
+            self.hosts.clear();
+        }
+        if number == libc::SIGTSTP {
+            tokio::time::sleep(STOP_DELAY).await;
+            let _ = rustix::process::kill_process(
+                rustix::process::getpid(),
+                rustix::process::Signal::STOP,
+            );
+        }
+    }
+
+    fn on_output_failure(&mut self, error: &io::Error) {
+        if error.kind() == io::ErrorKind::BrokenPipe {
+            self.fail(128 + libc::SIGPIPE);
+        } else if self.own_failure.is_none() {
+            self.printer.say(format_args!("cannot write the ranks' output: {error}"));
+            self.fail(crate::OWN_FAILURE);
+        }
+    }
+
+    fn fail(&mut self, status: i32) {
+        if self.verdict.first().is_none() {
+            self.own_failure.get_or_insert(status);
+        }
+        self.begin_ending();
+    }
+
+    fn begin_ending(&mut self) {
+        self.ending.get_or_insert_with(|| (0, Instant::now() + ENDING[0].0));
+    }
+
+    fn escalate(&mut self) {
+        let Some((step, _)) = self.ending else { return };
+        let Some(signal) = ENDING[step].1 else {
+            return self.hosts.iter_mut().for_each(|host| host.is_finished = true);
+        };
+        self.tell_agents(&ToAgent::Signal(signal));
+        self.tell_agents(&ToAgent::Signal(libc::SIGCONT));
+        self.ending = Some((step + 1, Instant::now() + ENDING[step + 1].0));
+    }
+
+    async fn conclude(self, mut inbox: mpsc::UnboundedReceiver<Event>) -> Result<i32> {
+        let mut status = self.own_failure;
+        if let (None, Some((rank, exit))) = (status, self.verdict.first()) {
+            let host = self.hosts.iter().find(|host| host.ranks.contains(&rank.0));
+            let place = host
+                .filter(|_| self.options.hosts.is_some())
+                .map(|host| format!(" on {}", host.name));
+            self.printer.say(format_args!(
+                "rank {rank}{} {}",
+                place.unwrap_or_default(),
+                verdict::describe(exit)
+            ));
+            status = Some(verdict::status(exit));
+        }
+        let mut printed = std::pin::pin!(self.printer.finish());
+        loop {
+            tokio::select! {
+                biased;
+                Some(event) = inbox.recv() => match event {
+                    Event::OutputFailed(error) if status.is_none() && error.kind() != io::ErrorKind::BrokenPipe => {
+                        return Err(error).context("cannot write the ranks' output");
+                    }
+                    // A stalled reader must not make the launcher deaf.
+                    Event::Signal(number @ (libc::SIGINT | libc::SIGTERM)) => return Ok(status.unwrap_or(128 + number)),
+                    _ => {}
+                },
+                () = &mut printed => return Ok(status.unwrap_or(0)),
+            }
+        }
+    }
+}

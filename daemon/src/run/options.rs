@@ -1,0 +1,116 @@
+//! The command line of `unisono run`.
+
+use super::placement::{Binding, HostList};
+use anyhow::{Context, Result};
+use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use unisono::settings::{self, DEFINITIONS, Definition, FILE_VARIABLE, Settings};
+use unisono_uapi::MAX_RANKS;
+
+#[derive(Args)]
+pub struct Options {
+    /// The number of ranks
+    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_RANKS)))]
+    pub ranks: u32,
+    /// Hosts that share the ranks in equal blocks; HOST:N gives one exactly N [default: this host]
+    #[arg(long, value_name = "A,B,...")]
+    pub hosts: Option<HostList>,
+    /// The remote shell, called as CMD HOST COMMAND [default: ssh]
+    #[arg(long, value_name = "CMD")]
+    pub rsh: Option<String>,
+    /// Pinning: a CPU for each rank if there are enough, none, or CPUs such as 0,4-7 taken in turn
+    #[arg(long, value_name = "auto|none|CPUS", default_value = "auto")]
+    pub bind: Binding,
+    /// Give the ranks a variable, with this value or the launcher's own
+    #[arg(short = 'x', long = "env", value_name = "NAME[=VALUE]")]
+    pub variables: Vec<String>,
+    /// Read settings from a TOML file [default: $UNISONO_CONFIG]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Do not show the pinning
+    #[arg(short, long)]
+    pub quiet: bool,
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+    #[command(flatten)]
+    settings: SettingFlags,
+}
+
+/// A flag for each of the library's settings.
+struct SettingFlags(Vec<(&'static Definition, String)>);
+
+impl Args for SettingFlags {
+    fn augment_args(command: Command) -> Command {
+        command.args(DEFINITIONS.iter().map(|setting| {
+            let help = format!("{} [env: {}]", setting.help, setting.variable());
+            Arg::new(setting.name)
+                .long(setting.name)
+                .value_name(setting.values)
+                .help(help)
+                .help_heading("Settings (the first value is the default)")
+        }))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for SettingFlags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = |setting: &'static Definition| {
+            Some((setting, matches.get_one::<String>(setting.name)?.clone()))
+        };
+        Ok(Self(DEFINITIONS.iter().filter_map(given).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|flags| *self = flags)
+    }
+}
+
+impl Options {
+    /// The variables for every rank. The settings are checked here, once, and passed on as
+    /// variables, so that no other host needs the file.
+    pub fn environment(&self) -> Result<Vec<(OsString, OsString)>> {
+        let set = |name: &str| std::env::var_os(name).filter(|value| !value.is_empty());
+        let mut variables = BTreeMap::<String, OsString>::new();
+        if let Some(path) = self.config.clone().or_else(|| set(FILE_VARIABLE).map(Into::into)) {
+            let entries = settings::read_file(&path)?;
+            variables.extend(
+                entries.into_iter().map(|(setting, value)| (setting.variable(), value.into())),
+            );
+        }
+        variables.extend(
+            DEFINITIONS
+                .iter()
+                .filter_map(|setting| Some((setting.variable(), set(&setting.variable())?))),
+        );
+        for variable in &self.variables {
+            let (name, value) = match variable.split_once('=') {
+                Some((name, value)) => (name, Some(value.into())),
+                None => (variable.as_str(), std::env::var_os(variable)),
+            };
+            anyhow::ensure!(!name.is_empty(), "-x {variable}: the variable has no name");
+            variables.insert(
+                name.into(),
+                value.with_context(|| format!("-x {name}: the variable is not set"))?,
+            );
+        }
+        let mut checked = Settings::default();
+        for (setting, value) in &self.settings.0 {
+            setting.apply(&mut checked, value, format_args!("--{}", setting.name))?;
+            variables.insert(setting.variable(), value.into());
+        }
+        for setting in DEFINITIONS {
+            if let Some(value) = variables.get(&setting.variable()) {
+                setting.apply(&mut checked, &value.to_string_lossy(), setting.variable())?;
+            }
+        }
+        variables.insert(FILE_VARIABLE.into(), OsString::new());
+        Ok(variables.into_iter().map(|(name, value)| (name.into(), value)).collect())
+    }
+}
