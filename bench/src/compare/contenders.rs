@@ -1,0 +1,188 @@
+//! Finding the libraries to compare, and the command that runs each with its best settings.
+
+use crate::task::Work;
+use anyhow::{Context, Result, ensure};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+pub const UNISONO: &str = "Unisono";
+pub const UNSEALED: &str = "Unisono, seal off";
+const MPI_SOURCE: &str = include_str!("mpi.c");
+
+/// Where the two ranks run.
+pub struct Stage {
+    pub cpus: [usize; 2],
+    /// The remote shell to the test hosts h1 and h2, for a run across the link.
+    pub rsh: Option<String>,
+    pub scratch: tempfile::TempDir,
+}
+
+pub struct Contender {
+    pub name: String,
+    /// The command, up to its tasks.
+    pub words: Vec<String>,
+    pub environment: Vec<(&'static str, String)>,
+    pub does: fn(Work) -> bool,
+}
+
+fn words(text: &str) -> Vec<String> {
+    text.split_whitespace().map(Into::into).collect()
+}
+
+fn text(path: impl AsRef<Path>) -> String {
+    path.as_ref().display().to_string()
+}
+
+/// Where `scripts/peers` installs.
+fn peers_directory() -> Option<PathBuf> {
+    let variable = |name| std::env::var_os(name).map(PathBuf::from);
+    let cache = variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
+    variable("UNISONO_PEERS").or(cache.map(|cache| cache.join("unisono/peers")))
+}
+
+/// Unisono first, then every peer found. `skip` hears of each MPI that cannot be used.
+pub fn find(stage: &Stage, mut skip: impl FnMut(&Path, anyhow::Error)) -> Result<Vec<Contender>> {
+    let bench = std::env::current_exe()?;
+    let mut contenders = vec![launched(stage, UNISONO, &bench, "", "samples")?];
+    if stage.rsh.is_some() {
+        contenders.push(launched(stage, UNSEALED, &bench, "--seal off", "samples")?);
+    }
+    let peers = peers_directory().unwrap_or_default();
+    let iceoryx2 = peers.join("iceoryx2/bin/unisono-bench");
+    if iceoryx2.is_file() && stage.rsh.is_none() {
+        let contender = launched(stage, "iceoryx2", &iceoryx2, "", "iceoryx2")?;
+        contenders.push(Contender { does: |work| work == Work::Handover, ..contender });
+    }
+    let mut installed: Vec<_> = std::fs::read_dir(&peers)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|it| it.path().join("bin"))
+        .collect();
+    installed.sort();
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let mut seen = Vec::new();
+    for (index, bin) in installed.iter().cloned().chain(std::env::split_paths(&path)).enumerate() {
+        let Ok(real) = bin.join("mpirun").canonicalize() else { continue };
+        if !seen.contains(&real) {
+            seen.push(real);
+            match mpi(stage, &bin, index, index < installed.len()) {
+                Ok(found) => contenders.extend(found),
+                Err(error) => skip(&bin, error),
+            }
+        }
+    }
+    Ok(contenders)
+}
+
+/// A contender that `unisono run` starts.
+fn launched(
+    stage: &Stage,
+    name: &str,
+    program: &Path,
+    settings: &str,
+    subcommand: &str,
+) -> Result<Contender> {
+    let launcher = std::env::current_exe()?.with_file_name("unisono");
+    ensure!(launcher.is_file(), "{} is missing: build the whole workspace", launcher.display());
+    let [first, second] = stage.cpus;
+    let mut command = vec![text(launcher)];
+    command.extend(words(&format!("run -q -n 2 --bind {first},{second} {settings}")));
+    command.extend(stage.rsh.iter().flat_map(|rsh| words(&format!("--hosts h1,h2 --rsh {rsh}"))));
+    command.extend([text(program), subcommand.into()]);
+    Ok(Contender { name: name.into(), words: command, environment: Vec::new(), does: |_| true })
+}
+
+fn output_of(command: &mut Command) -> Result<String> {
+    let output =
+        command.output().with_context(|| format!("running {}", command.get_program().display()))?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
+/// The MPI whose commands are in `bin`, once for each of its ways to run.
+fn mpi(stage: &Stage, bin: &Path, index: usize, is_ours: bool) -> Result<Vec<Contender>> {
+    let prefix = bin.parent().context("it has no prefix")?;
+    let lib = text(prefix.join("lib"));
+    let base = vec![
+        ("PATH", format!("{}:{}", text(bin), std::env::var("PATH").unwrap_or_default())),
+        ("I_MPI_ROOT", text(prefix)),
+    ];
+    let (source, program) =
+        (stage.scratch.path().join("mpi.c"), stage.scratch.path().join(format!("mpi{index}")));
+    std::fs::write(&source, MPI_SOURCE)?;
+    // The packaged wrappers ask for compilers of their own.
+    let mut compile = if is_ours { Command::new("cc") } else { Command::new(bin.join("mpicc")) };
+    compile.arg("-O2").arg(&source).arg("-o").arg(&program);
+    if is_ours {
+        compile.args([
+            format!("-I{}", text(prefix.join("include"))),
+            format!("-L{lib}"),
+            format!("-Wl,-rpath,{lib}"),
+            "-lmpi".into(),
+        ]);
+    }
+    output_of(&mut compile)?;
+
+    let about = output_of(Command::new(bin.join("mpirun")).arg("--version").envs(base.clone()))?;
+    let is_version =
+        |word: &&str| word.starts_with(|first: char| first.is_ascii_digit()) && word.contains('.');
+    let version = about.split_whitespace().find(is_version).unwrap_or_default();
+    let way = |name: &str, flags: String, environment: Vec<(&'static str, String)>| {
+        let arguments = [text(&program), stage.cpus[0].to_string(), stage.cpus[1].to_string()];
+        Contender {
+            name: format!("{name} {version}"),
+            words: [
+                vec![text(bin.join("mpirun"))],
+                words(&format!("-n 2 {flags}")),
+                arguments.into(),
+            ]
+            .concat(),
+            environment: [base.clone(), environment].concat(),
+            does: |work| work != Work::Handover,
+        }
+    };
+    let hydra_hosts = stage
+        .rsh
+        .as_ref()
+        .map(|rsh| format!("-hosts h1,h2 -ppn 1 -launcher ssh -launcher-exec {rsh}"));
+    Ok(if about.contains("Open MPI") || about.contains("OpenRTE") {
+        let (placing, own, ucx) = match &stage.rsh {
+            None => ("--bind-to core".into(), "sm", "sm"),
+            Some(rsh) => {
+                (format!("--host h1,h2 --bind-to none --mca plm_rsh_agent {rsh}"), "tcp", "tcp")
+            }
+        };
+        let common = format!("--allow-run-as-root {placing} --mca pml");
+        vec![
+            way("Open MPI", format!("{common} ob1 --mca btl self,{own}"), Vec::new()),
+            way(
+                "Open MPI+UCX",
+                format!(
+                    "{common} ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=self,{ucx}"
+                ),
+                Vec::new(),
+            ),
+        ]
+    } else if about.contains("Intel") {
+        let environment = match hydra_hosts {
+            None => vec![("I_MPI_FABRICS", "shm".into())],
+            Some(_) => vec![
+                ("I_MPI_FABRICS", "ofi".into()),
+                ("FI_PROVIDER", "tcp".into()),
+                ("FI_PROVIDER_PATH", lib.clone()),
+                ("LD_LIBRARY_PATH", lib),
+            ],
+        };
+        vec![way("Intel MPI", hydra_hosts.unwrap_or_default(), environment)]
+    } else {
+        // MPICH sees through network namespaces, and would use shared memory.
+        let apart = [("MPIR_CVAR_NOLOCAL", "1"), ("UCX_TLS", "self,tcp"), ("FI_PROVIDER", "tcp")];
+        let environment = apart
+            .iter()
+            .filter(|_| hydra_hosts.is_some())
+            .map(|&(name, value)| (name, value.into()))
+            .collect();
+        vec![way("MPICH", hydra_hosts.unwrap_or("-bind-to core".into()), environment)]
+    })
+}

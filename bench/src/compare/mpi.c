@@ -1,0 +1,249 @@
+/* The benchmark's work on MPI. It mirrors measure/work.rs, library.rs and bare_shm.rs.
+ *
+ *   mpi CPU0 CPU1 work:size:count...
+ *
+ * Rank 0 prints a JSON sample for each task, after the last has been timed. */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <mpi.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { WINDOW = 64, CELLS = 1024, PACE_NS = 1000000, SETTLE_US = 20000, MATCHING_TAGS = 1000 };
+
+struct task {
+    char work[16];
+    size_t size, count, timed;
+    double line_ns[2];
+    float *times;
+};
+
+static int rank, other;
+static unsigned char *outgoing, *incoming;
+static struct { _Alignas(64) _Atomic uint32_t stamp; } (*board)[CELLS];
+
+static void require(int condition, const char *problem) {
+    if (condition) return;
+    fprintf(stderr, "%s\n", problem);
+    MPI_Abort(MPI_COMM_WORLD, 1);
+}
+
+static inline uint64_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000ull + time.tv_nsec;
+}
+
+static inline void relax(void) {
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+}
+
+static void share_board(void) {
+    int place[2] = {getpid(), rank == 0 ? memfd_create("board", 0) : -1};
+    size_t bytes = 2 * sizeof *board;
+    require(rank == 1 || ftruncate(place[1], bytes) == 0, "cannot make the board");
+    MPI_Bcast(place, 2, MPI_INT, 0, MPI_COMM_WORLD);
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", place[0], place[1]);
+    board = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, open(path, O_RDWR), 0);
+    require(board != MAP_FAILED, "cannot map the board");
+}
+
+static int by_value(const void *a, const void *b) {
+    return (*(const uint64_t *)a > *(const uint64_t *)b) - (*(const uint64_t *)a < *(const uint64_t *)b);
+}
+
+static double line_ns(void) {
+    static uint32_t count;
+    uint64_t batches[5];
+    for (int batch = 0; batch < 5; batch++) {
+        uint64_t start = now();
+        for (int trip = 0; trip < 200; trip++) {
+            size_t cell = count++ % CELLS;
+            if (rank == 0) atomic_store_explicit(&board[0][cell].stamp, count, memory_order_release);
+            while (atomic_load_explicit(&board[other][cell].stamp, memory_order_acquire) != count) relax();
+            if (rank == 1) atomic_store_explicit(&board[1][cell].stamp, count, memory_order_release);
+        }
+        batches[batch] = now() - start;
+    }
+    qsort(batches, 5, sizeof *batches, by_value);
+    return batches[2] / 400.0;
+}
+
+static inline void check(const unsigned char *payload, size_t size, size_t round) {
+    int is_whole = !memchr(payload, (unsigned char)(round - 1), size);
+    require(is_whole && (size == 0 || payload[size - 1] == (unsigned char)round), "a payload arrived damaged");
+}
+
+static inline void send_one(size_t size, size_t round) {
+    memset(outgoing, round, size);
+    MPI_Send(outgoing, size, MPI_BYTE, other, 1, MPI_COMM_WORLD);
+}
+
+static inline void receive_one(size_t size, size_t round) {
+    MPI_Recv(incoming, size, MPI_BYTE, other, 1, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    check(incoming, size, round);
+}
+
+static void echo(size_t size, size_t count) {
+    for (size_t round = 0; round < count; round++) {
+        receive_one(size, 2 * round);
+        send_one(size, 2 * round + 1);
+    }
+}
+
+static void round_trips(size_t size, size_t count, float *times) {
+    if (rank == 1) return echo(size, count + 1);
+    uint64_t last = 0;
+    for (size_t round = 0; round <= count; round++) {
+        send_one(size, 2 * round);
+        uint64_t stamp = now();
+        if (round > 0) times[round - 1] = (stamp - last) / 2.0f;
+        last = stamp;
+        receive_one(size, 2 * round + 1);
+    }
+}
+
+static void lone_round_trips(size_t size, size_t count, uint64_t pause_ns, float *times) {
+    if (rank == 1) return echo(size, count);
+    for (size_t round = 0; round < count; round++) {
+        for (uint64_t due = now() + pause_ns; now() < due;) {}
+        uint64_t start = now();
+        send_one(size, 2 * round);
+        receive_one(size, 2 * round + 1);
+        times[round] = (now() - start) / 2.0f;
+    }
+}
+
+static void one_window(size_t size, size_t first) {
+    static MPI_Request requests[WINDOW];
+    size_t stride = size ? size : 1;
+    for (size_t i = 0; i < WINDOW; i++) {
+        if (rank == 0) {
+            memset(outgoing + i * stride, first + i, size);
+            MPI_Isend(outgoing + i * stride, size, MPI_BYTE, 1, 1, MPI_COMM_WORLD, &requests[i]);
+        } else {
+            MPI_Irecv(incoming + i * stride, size, MPI_BYTE, 0, 1, MPI_COMM_WORLD, &requests[i]);
+        }
+    }
+    MPI_Waitall(WINDOW, requests, MPI_STATUSES_IGNORE);
+    for (size_t i = 0; rank == 1 && i < WINDOW; i++) check(incoming + i * stride, size, first + i);
+}
+
+static float stream(size_t size, size_t count, int is_windowed) {
+    uint64_t start = now();
+    for (size_t round = 0; round < count; round += is_windowed ? WINDOW : 1) {
+        if (is_windowed) one_window(size, round);
+        else if (rank == 0) send_one(size, round);
+        else receive_one(size, round);
+    }
+    if (rank == 0) receive_one(0, 0);
+    else send_one(0, 0);
+    return (float)(now() - start) / count;
+}
+
+static float matching(size_t posted, size_t count) {
+    MPI_Request *requests = calloc(posted, sizeof *requests);
+    uint64_t *values = calloc(posted, sizeof *values), state = 1, start = 0;
+    for (size_t i = 0; i < posted; i++)
+        MPI_Irecv(&values[i], 8, MPI_BYTE, 0, MATCHING_TAGS + i, MPI_COMM_WORLD, &requests[i]);
+    for (size_t round = 0; round < 2 * count; round++) {
+        if (round == count) start = now();
+        state = state * 6364136223846793005u + 1;
+        size_t i = (state >> 32) * posted >> 32;
+        MPI_Send(&state, 8, MPI_BYTE, 0, MATCHING_TAGS + i, MPI_COMM_WORLD);
+        MPI_Wait(&requests[i], MPI_STATUS_IGNORE);
+        require(values[i] == state, "a message matched the wrong receive");
+        MPI_Irecv(&values[i], 8, MPI_BYTE, 0, MATCHING_TAGS + i, MPI_COMM_WORLD, &requests[i]);
+    }
+    float mean = (float)(now() - start) / count;
+    for (size_t i = 0; i < posted; i++) MPI_Send(&state, 8, MPI_BYTE, 0, MATCHING_TAGS + i, MPI_COMM_WORLD);
+    MPI_Waitall(posted, requests, MPI_STATUSES_IGNORE);
+    free(requests);
+    free(values);
+    return mean;
+}
+
+static int is(const struct task *task, const char *work) { return strcmp(task->work, work) == 0; }
+
+static void measure(struct task *task) {
+    size_t size = task->size, count = task->count, step = count < WINDOW ? count : WINDOW;
+    task->timed = is(task, "paced") || is(task, "latency") ? count : 1;
+    if (is(task, "first")) {
+        lone_round_trips(size, 1, 0, task->times);
+    } else if (is(task, "paced")) {
+        lone_round_trips(size, count, PACE_NS, task->times);
+    } else if (is(task, "latency")) {
+        round_trips(size, count / 4 + 1, task->times);
+        round_trips(size, count, task->times);
+    } else if (is(task, "matching")) {
+        if (rank == 0) task->times[0] = matching(size ? size : 1, count);
+    } else {
+        stream(size, (count / 4 + step - 1) / step * step, is(task, "window"));
+        task->times[0] = stream(size, count, is(task, "window"));
+    }
+}
+
+static void print(const struct task *task) {
+    printf("{\"work\":\"%s\",\"size\":%zu,\"line_ns\":[%.1f,%.1f],\"times_ns\":[", task->work, task->size,
+           task->line_ns[0], task->line_ns[1]);
+    for (size_t i = 0; i < task->timed; i++) printf(i ? ",%.1f" : "%.1f", task->times[i]);
+    puts("]}");
+}
+
+static unsigned char *touched(size_t bytes) {
+    bytes = (bytes / 4096 + 1) * 4096;
+    unsigned char *memory = aligned_alloc(4096, bytes);
+    require(memory != NULL, "out of memory");
+    return memset(memory, 1, bytes);
+}
+
+int main(int argc, char **argv) {
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    other = 1 - rank;
+    /* Test hosts share their CPUs, which an MPI's own binding cannot know. */
+    cpu_set_t cpus;
+    CPU_ZERO(&cpus);
+    CPU_SET(atoi(argv[1 + rank]), &cpus);
+    require(sched_setaffinity(0, sizeof cpus, &cpus) == 0, "cannot pin the rank");
+
+    int count = argc - 3;
+    struct task *tasks = calloc(count, sizeof *tasks);
+    size_t largest = 0;
+    for (int i = 0; i < count; i++) {
+        struct task *task = &tasks[i];
+        require(sscanf(argv[3 + i], "%15[a-z]:%zu:%zu", task->work, &task->size, &task->count) == 3, "bad task");
+        require(task->size <= INT32_MAX, "MPI_Send takes no more than 2 GiB");
+        task->times = (float *)touched(task->count * sizeof(float));
+        size_t need = is(task, "window") ? (task->size + 1) * WINDOW : task->size;
+        if (need > largest) largest = need;
+    }
+    outgoing = touched(largest);
+    incoming = touched(largest);
+
+    if (is(&tasks[0], "first")) {
+        if (rank == 0) usleep(SETTLE_US);
+        measure(&tasks[0]);
+    }
+    share_board();
+    line_ns(); /* The first pass over the board pays for its pages. */
+    for (int i = 0; i < count; i++) {
+        tasks[i].line_ns[0] = line_ns();
+        if (!is(&tasks[i], "first")) measure(&tasks[i]);
+        MPI_Barrier(MPI_COMM_WORLD);
+        tasks[i].line_ns[1] = line_ns();
+    }
+    for (int i = 0; rank == 0 && i < count; i++) print(&tasks[i]);
+    fflush(stdout);
+    return MPI_Finalize();
+}

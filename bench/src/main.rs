@@ -1,0 +1,181 @@
+//! `unisono-bench`: Unisono's speed beside the bare device's, and beside MPI's.
+
+mod compare;
+mod measure;
+mod plot;
+mod report;
+mod summary;
+mod task;
+
+use anyhow::{Result, ensure};
+use clap::{Parser, Subcommand};
+use report::Output;
+use std::process::ExitCode;
+use task::{Case, Sample, Task, Work, parse_size};
+use unisono::{Driver, Endpoint, Rank};
+
+#[derive(Parser)]
+#[command(version, about = "Unisono's speed, beside the bare device's and beside MPI's")]
+#[command(
+    after_help = "All but `compare` run as two ranks: unisono run -n 2 unisono-bench latency"
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// One-way latency; with no flags, also the first message and one message a millisecond
+    Latency {
+        /// Only the first message after start-up
+        #[arg(long, conflicts_with = "paced")]
+        first: bool,
+        /// Only one message a millisecond
+        #[arg(long)]
+        paced: bool,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Short messages a second, by blocking and by non-blocking calls
+    Rate(Options),
+    /// Bytes a second in one direction
+    Bandwidth(Options),
+    /// One-way latency of library buffers, whose payload is not touched
+    Handover(Options),
+    /// The cost of a match with SIZE receives posted
+    Matching(Options),
+    /// The same work on Unisono and on each MPI found
+    Compare(compare::Options),
+    /// Raw samples, for `compare`
+    #[command(hide = true)]
+    Samples { tasks: Vec<Task> },
+    /// Raw samples of iceoryx2, for `compare`
+    #[cfg(feature = "iceoryx2")]
+    #[command(hide = true)]
+    Iceoryx2 { tasks: Vec<Task> },
+}
+
+#[derive(clap::Args)]
+struct Options {
+    /// The sizes, such as 8,4K,1M [default: a range]
+    #[arg(long, value_delimiter = ',', value_parser = parse_size)]
+    size: Vec<usize>,
+    /// Samples of each size
+    #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    samples: u32,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Options {
+    fn cases(&self, works: &[Work], usual_sizes: &[usize]) -> Vec<Case> {
+        let sizes = if self.size.is_empty() { usual_sizes } else { &self.size };
+        works.iter().flat_map(|&work| sizes.iter().map(move |&size| Case { work, size })).collect()
+    }
+}
+
+/// `repeats` passes over the cases, after the one first message that a run can have.
+fn schedule(cases: &[Case], repeats: usize, is_networked: bool) -> Vec<Task> {
+    let (first, rest): (Vec<Case>, Vec<Case>) =
+        cases.iter().partition(|case| case.work == Work::First);
+    let passes = std::iter::repeat_n(&rest, repeats).flatten();
+    first.iter().take(1).chain(passes).map(|case| case.task(is_networked)).collect()
+}
+
+/// Joins the job. Ranks past the second have no part, and get `None`.
+fn join() -> Result<Option<(Endpoint, Driver)>> {
+    let endpoint = unisono::init()?;
+    ensure!(
+        endpoint.size() >= 2,
+        "this needs two ranks: put `unisono run -n 2` before the command"
+    );
+    let Some(other) = 1u32.checked_sub(endpoint.rank().0) else { return Ok(None) };
+    let driver = endpoint.driver(other)?;
+    Ok(Some((endpoint, driver)))
+}
+
+fn measure_and_show(cases: &[Case], options: &Options) -> Result<()> {
+    let Some((endpoint, driver)) = join()? else { return Ok(()) };
+    let is_first = endpoint.rank() == Rank(0);
+    let tasks = schedule(cases, options.samples as usize, driver != Driver::Shm);
+    // Each line wakes the launcher, so there is one a second at most.
+    let mut last_shown = std::time::Instant::now();
+    let samples = measure::measure(endpoint, &tasks, |done| {
+        if is_first && last_shown.elapsed().as_secs() >= 1 {
+            eprintln!("measuring: {}%", 100 * done / tasks.len());
+            last_shown = std::time::Instant::now();
+        }
+    })?;
+    if !is_first {
+        return Ok(());
+    }
+    let entry = |sample| summary::Entry {
+        library: compare::UNISONO.into(),
+        driver: Some(driver.to_string()),
+        sample,
+    };
+    options.output.show_own(
+        &summary::summarize(samples.into_iter().map(entry).collect()),
+        &driver.to_string(),
+    )
+}
+
+fn print_samples(take: impl FnOnce(Endpoint) -> Result<Vec<Sample>>) -> Result<()> {
+    let Some((endpoint, driver)) = join()? else { return Ok(()) };
+    let is_first = endpoint.rank() == Rank(0);
+    for sample in take(endpoint)?.into_iter().filter(|_| is_first) {
+        println!(
+            "{}",
+            serde_json::to_string(&compare::Line { sample, driver: Some(driver.to_string()) })?
+        );
+    }
+    Ok(())
+}
+
+fn run(command: Command) -> Result<()> {
+    const K: usize = 1 << 10;
+    const M: usize = 1 << 20;
+    let (cases, options) = match &command {
+        Command::Latency { first: true, options, .. } => {
+            (options.cases(&[Work::First], &[8]), options)
+        }
+        Command::Latency { paced: true, options, .. } => {
+            (options.cases(&[Work::Paced], &[8]), options)
+        }
+        Command::Latency { options, .. } => {
+            let mut cases = options.cases(&[Work::Latency], &[8, 64, 256, K, 4 * K, 64 * K, M]);
+            if options.size.is_empty() {
+                cases.extend(options.cases(&[Work::First, Work::Paced], &[8]));
+            }
+            (cases, options)
+        }
+        Command::Rate(options) => {
+            (options.cases(&[Work::Stream, Work::Window], &[8, 64, K]), options)
+        }
+        Command::Bandwidth(options) => {
+            (options.cases(&[Work::Stream], &[4 * K, 64 * K, M, 16 * M]), options)
+        }
+        Command::Handover(options) => {
+            (options.cases(&[Work::Handover], &[4 * K, M, 64 * M]), options)
+        }
+        Command::Matching(options) => {
+            (options.cases(&[Work::Matching], &[1, 100, 10_000]), options)
+        }
+        Command::Compare(options) => return compare::compare(options),
+        Command::Samples { tasks } => {
+            return print_samples(|endpoint| measure::measure(endpoint, tasks, drop));
+        }
+        #[cfg(feature = "iceoryx2")]
+        Command::Iceoryx2 { tasks } => {
+            return print_samples(|endpoint| measure::measure_iceoryx2(&endpoint, tasks));
+        }
+    };
+    measure_and_show(&cases, options)
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run(Cli::parse().command) else { return ExitCode::SUCCESS };
+    eprintln!("unisono-bench: {error:#}");
+    ExitCode::FAILURE
+}

@@ -1,0 +1,127 @@
+//! The part that runs as ranks 0 and 1, and takes the samples.
+
+mod bare_link;
+mod bare_shm;
+#[cfg(feature = "iceoryx2")]
+mod iceoryx;
+mod library;
+mod work;
+
+use crate::task::{Case, Sample, Task, Work};
+use anyhow::Result;
+use bare_shm::Board;
+use std::time::Duration;
+use unisono::{Driver, Endpoint, Rank};
+
+/// Time for the second rank to be waiting before the first message is sent.
+const SETTLE: Duration = Duration::from_millis(20);
+
+struct Recorder {
+    board: Option<Board>,
+    samples: Vec<Sample>,
+}
+
+impl Recorder {
+    fn new(mut board: Option<Board>) -> Self {
+        // The first pass over the board pays for its pages.
+        board.as_mut().map(Board::line_ns);
+        Self { board, samples: Vec::new() }
+    }
+
+    /// Takes a sample between two measurements of the cache line.
+    fn record(
+        &mut self,
+        case: Case,
+        is_floor: bool,
+        take: impl FnOnce(Option<&mut Board>) -> Result<Option<Vec<f32>>>,
+    ) -> Result<()> {
+        let line_ns = |board: &mut Option<Board>| board.as_mut().map_or(0.0, Board::line_ns);
+        let before = line_ns(&mut self.board);
+        let times_ns = take(self.board.as_mut())?;
+        let line_ns = [before, line_ns(&mut self.board)];
+        self.samples.extend(times_ns.map(|times_ns| Sample { case, is_floor, line_ns, times_ns }));
+        Ok(())
+    }
+}
+
+/// The bare work that `task` is measured against.
+fn floor_of(task: Task) -> Option<Task> {
+    match task.case.work {
+        Work::First | Work::Matching => None,
+        Work::Handover => Some(Task { case: Case { size: 0, ..task.case }, ..task }),
+        _ => Some(task),
+    }
+}
+
+/// Takes a sample of each task, and of its floor, and tells `on_progress` how many are done. A
+/// [`Work::First`] counts only at the head of the list.
+pub fn measure(
+    endpoint: Endpoint,
+    tasks: &[Task],
+    mut on_progress: impl FnMut(usize),
+) -> Result<Vec<Sample>> {
+    let is_networked = endpoint.driver(Rank(1 - endpoint.rank().0))? != Driver::Shm;
+    let mut buffers = library::Buffers::for_tasks(tasks);
+    let mut first = None;
+    if let Some(&task) = tasks.first().filter(|task| task.case.work == Work::First) {
+        if endpoint.rank() == Rank(0) {
+            std::thread::sleep(SETTLE);
+        }
+        first = Some((task.case, buffers.time(&endpoint, task)?));
+    }
+    let largest = tasks.iter().filter_map(|&task| floor_of(task)).map(|task| task.case.size).max();
+    let board = Board::share(&endpoint, largest.filter(|_| !is_networked).unwrap_or(0))?;
+    let mut recorder = Recorder::new(board);
+    if let Some((case, times)) = first {
+        recorder.record(case, false, |_| Ok(Some(times)))?;
+    }
+    for (done, &task) in tasks.iter().enumerate().filter(|(_, task)| task.case.work != Work::First)
+    {
+        on_progress(done);
+        recorder.record(task.case, false, |_| {
+            let times = buffers.time(&endpoint, task)?;
+            // A rank with nothing to do waits here, and not in the probe.
+            meet(&endpoint).map(|()| Some(times))
+        })?;
+        if let Some(floor) = floor_of(task).filter(|_| !is_networked) {
+            recorder.record(task.case, true, |board| {
+                board.map(|board| work::time(board, floor)).transpose()
+            })?;
+        }
+    }
+    if is_networked {
+        let prepared = bare_link::Prepared::new(&endpoint)?;
+        drop(endpoint);
+        let mut link = prepared.open()?;
+        for (task, floor) in tasks.iter().filter_map(|&task| Some((task, floor_of(task)?))) {
+            let mut is_lost = false;
+            recorder.record(task.case, true, |_| {
+                Ok(work::time(&mut link, floor).inspect_err(|_| is_lost = true).ok())
+            })?;
+            if is_lost {
+                // The link drops packets, so it has no bare figure.
+                break;
+            }
+        }
+    }
+    Ok(recorder.samples)
+}
+
+fn meet(endpoint: &Endpoint) -> Result<()> {
+    let other = 1 - endpoint.rank().0;
+    endpoint.send::<u8>(other, 0, &[])?;
+    Ok(endpoint.recv::<u8>(other, 0, &mut []).map(drop)?)
+}
+
+/// Takes a sample of each hand-over task through iceoryx2. The endpoint only brings the two
+/// processes together.
+#[cfg(feature = "iceoryx2")]
+pub fn measure_iceoryx2(endpoint: &Endpoint, tasks: &[Task]) -> Result<Vec<Sample>> {
+    let mut recorder = Recorder::new(Board::share(endpoint, 0)?);
+    let mut pair =
+        iceoryx::Ports::open(endpoint, tasks.iter().map(|task| task.case.size).max().unwrap_or(1))?;
+    for &task in tasks {
+        recorder.record(task.case, false, |_| work::time(&mut pair, task).map(Some))?;
+    }
+    Ok(recorder.samples)
+}
