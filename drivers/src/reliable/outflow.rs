@@ -50,6 +50,8 @@ pub struct Outflow {
     next_number: u64,
     /// The latest packet known to have arrived.
     newest_arrived: Option<u64>,
+    /// The latest packet that carried a segment again.
+    last_repair: Option<u64>,
     /// Some segment in flight may have been overtaken.
     has_gap: bool,
     /// When the segment just acknowledged was sent.
@@ -155,6 +157,7 @@ impl Outflow {
         let index = self.segments.iter().position(|segment| segment.state == State::Lost)?;
         self.lost -= 1;
         self.may_probe = false;
+        self.last_repair = Some(self.next_number);
         self.last_sent_at = now;
         self.segments[index].sent_at = now;
         self.segments[index].was_resent = true;
@@ -222,8 +225,9 @@ impl Outflow {
         self.timeouts = 0;
         self.congestion.on_acked(segment.number);
         self.newest_arrived = self.newest_arrived.max(Some(segment.number));
-        // Karn's rule: there is no telling which copy of a resent segment was acknowledged.
-        self.pending_sample = (!segment.was_resent).then_some(segment.sent_at);
+        // Any segment sent before the last repair may owe its acknowledgement to that repair, and
+        // would time the timeout, not the path.
+        self.pending_sample = (Some(segment.number) > self.last_repair).then_some(segment.sent_at);
         self.has_gap |= segment.was_resent;
     }
 

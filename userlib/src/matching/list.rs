@@ -54,6 +54,11 @@ impl<T: Copy> List<T> {
         let slot = match self.nodes.get_mut(self.free as usize) {
             Some(vacant) => std::mem::replace(&mut self.free, std::mem::replace(vacant, node).next),
             None => {
+                if self.nodes.capacity() == MOST_KEPT && self.nodes.len() == MOST_KEPT {
+                    // One leap, to a size that allocators map apart and unmap when freed. Doubling
+                    // would leave each outgrown copy resident.
+                    self.nodes.reserve_exact(15 * MOST_KEPT);
+                }
                 self.nodes.push(node);
                 self.nodes.len() as Slot - 1
             }

@@ -1,0 +1,4 @@
+//! The engine without a process around it: in the simulator, and against a scripted peer.
+
+mod scripted;
+mod simulated;

@@ -1,0 +1,76 @@
+//! A short message allocates nothing, once its endpoints are warm.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use unisono::{Any, Driver, Endpoint, Result, Settings};
+
+thread_local! {
+    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+// SAFETY: every call goes to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// One short message each way by each interface, expected and unexpected.
+fn exchange(endpoint: &mut Endpoint, owned: Vec<u64>) -> Result<Vec<u64>> {
+    let other = 1 - endpoint.rank().0;
+    let mut room = [0u8; 1024];
+    endpoint.send(other, 1, &[1u8; 1024])?;
+    endpoint.send(other, 2, &[1u8; 8])?;
+    endpoint.recv(other, 2, &mut room)?;
+    endpoint.recv(Any, 1, &mut room)?;
+    let receive = endpoint.irecv(other, 3, owned)?;
+    endpoint.send_with(other, 3, 1, |words: &mut [u64]| words[0] = 1)?;
+    let send = endpoint.isend(other, 4, endpoint.wait(receive)?.1)?;
+    endpoint.recv_with(other, 4, |_, _: &[u64]| ())?;
+    endpoint.scope(|scope| {
+        scope.irecv(other, 5, &mut room)?;
+        scope.issend(other, 5, &[1u8; 8]).map(drop)
+    })?;
+    endpoint.send_buffer(other, 6, endpoint.alloc::<u8>(64)?)?;
+    endpoint.recv_buffer::<u8>(other, 6)?;
+    Ok(endpoint.wait(send)?.1)
+}
+
+#[test]
+fn the_short_path_allocates_nothing() {
+    for driver in [Driver::Shm, Driver::Udp] {
+        let mut settings = Settings::default();
+        settings.driver = Some(driver);
+        let counts = unisono::testing::run_with(2, &settings, |endpoint| {
+            let mut owned = vec![0];
+            let mut counts = [0; 8];
+            for count in &mut counts {
+                let before = ALLOCATIONS.get();
+                for _ in 0..2000 {
+                    owned = exchange(endpoint, owned)?;
+                }
+                *count = ALLOCATIONS.get() - before;
+            }
+            Ok(counts)
+        });
+        // A pool grows when a rare ordering first needs more of it, so not every batch is at 0.
+        for [warm_up, later @ ..] in counts {
+            assert!(
+                warm_up > 0 && later.contains(&0) && later.iter().sum::<u64>() < 30,
+                "{driver}: {later:?}"
+            );
+        }
+    }
+}
