@@ -30,6 +30,9 @@ pub trait Link {
     /// `peer` has stopped answering: whatever was cached about the way there may be stale.
     fn doubt(&mut self, _peer: Rank) {}
 
+    /// Prepares for a sleep, after [`recv`](Self::recv) has found nothing.
+    fn arm(&mut self) {}
+
     /// The descriptors that turn readable when a datagram arrives.
     fn descriptors(&self) -> Vec<RawFd>;
 }

@@ -37,6 +37,14 @@ pub trait Memory {
 
     /// Starts to take the line at `offset` from other cores' caches. Any offset is harmless.
     fn claim(&self, _offset: usize) {}
+
+    /// Claims each line of a short range. A long one is better left to the copy, which streams.
+    #[inline(always)]
+    fn claim_short(&self, offset: usize, len: usize) {
+        if len <= 2048 {
+            (offset & !63..offset + len).step_by(64).for_each(|line| self.claim(line));
+        }
+    }
 }
 
 /// A shared mapping.

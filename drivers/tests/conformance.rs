@@ -124,6 +124,13 @@ impl<T: Transport> Bench<T> {
 
     fn a_lone_frame_leaves_at_once_and_wakes_a_sleeper(&mut self) {
         self.run_until(|bench| bench.b.arm() != Some(0));
+        if self.network.is_none() {
+            // SAFETY: the transport keeps its descriptors open.
+            self.run_until(|bench| {
+                bench.b.arm() != Some(0)
+                    && !unsafe { unix::sleep_on(&bench.b.descriptors(), Some(0)) }
+            });
+        }
         send(&mut self.a, B, b"wake").unwrap();
         self.a.flush(Flush::UnlessBurst);
         assert!(!self.a.is_holding());

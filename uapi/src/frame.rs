@@ -17,6 +17,8 @@ pub const SEQUENCE_MASK: u32 = (1 << 24) - 1;
 pub const NO_HANDLE: u32 = u32::MAX;
 /// Bytes before the payload of a `Short`, `More` or `Data` frame.
 pub const PAYLOAD_OFFSET: usize = size_of::<Envelope>();
+/// Bytes before the payload of a `Begin` frame: a cache line more, to keep the alignment.
+pub const BEGIN_OFFSET: usize = PAYLOAD_OFFSET + 64;
 
 /// The credit that a message of `len` bytes takes: its payload and the receiver's bookkeeping.
 #[inline]
@@ -30,7 +32,7 @@ pub fn credit_for(len: usize) -> u32 {
 pub enum Kind {
     /// An [`Envelope`] and a whole message, on credit.
     Short = 1,
-    /// An [`Offer`] on credit, whose payload follows in `More` frames.
+    /// An [`Offer`] on credit, and from [`BEGIN_OFFSET`] the payload that `More` frames continue.
     Begin,
     /// A [`Chunk`] of the message last begun.
     More,

@@ -1,12 +1,12 @@
 //! Layouts shared by ranks on one host: rings, buffer segments, and the letters that pass them.
 //!
-//! A ring is a header, then cells, then a data area. A cell is one cache line:
+//! A ring is a header, then cells, then a data area, then shuttles. A cell is one cache line:
 //!
 //! | Bytes | Field |
 //! |---|---|
 //! | 0..4 | stamp: the cell's position plus one, written last |
-//! | 4..8 | the frame's length, or [`LETTER_MARK`] |
-//! | 8..64 | the frame, if it fits; otherwise it is the next one in the data area |
+//! | 4..8 | the frame's length and any shuttle (see [`SHUTTLE_SHIFT`]), or [`LETTER_MARK`] |
+//! | 8..64 | the frame, if it fits; otherwise it is in the shuttle, or next in the data area |
 
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -21,6 +21,11 @@ pub const CELL_FRAME: usize = 8;
 pub const INLINE_BYTES: usize = LINE_BYTES - CELL_FRAME;
 /// A frame in the data area starts this far into a line, which aligns its payload to the next.
 pub const DATA_SKEW: usize = LINE_BYTES - crate::frame::PAYLOAD_OFFSET;
+/// The shuttles in one ring's memory: frame buffers that pass to whoever is sent them.
+pub const SHUTTLES: u8 = 16;
+/// From this bit on, a cell's length word holds 0 or one more than the number of the frame's
+/// shuttle. The numbers from [`SHUTTLES`] on are those of the ring in the other direction.
+pub const SHUTTLE_SHIFT: u32 = 24;
 /// In place of a length: read the socket before the next frame.
 pub const LETTER_MARK: u32 = u32::MAX;
 
@@ -42,7 +47,7 @@ pub const RING_HEADER_BYTES: usize = 256;
 /// follows at [`SEGMENT_LINKS`] and names the block freed before it in the same way.
 pub const SEGMENT_FREED: usize = 0;
 /// Offset of a segment's per-block words.
-pub const SEGMENT_LINKS: usize = 64;
+pub const SEGMENT_LINKS: usize = 4;
 /// A segment's blocks start at the first multiple of this after its words.
 pub const SEGMENT_ALIGN: usize = 64 << 10;
 

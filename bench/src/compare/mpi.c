@@ -79,13 +79,27 @@ static double line_ns(void) {
     return batches[2] / 400.0;
 }
 
+static inline int is_few_words(size_t size) { return size <= 32 && size % 8 == 0; }
+
+static inline uint64_t pattern(size_t round) { return (unsigned char)round * 0x0101010101010101u; }
+
+static inline void fill(unsigned char *payload, size_t size, size_t round) {
+    if (!is_few_words(size)) memset(payload, round, size);
+    else for (size_t i = 0; i < size / 8; i++) ((volatile uint64_t *)payload)[i] = pattern(round);
+}
+
 static inline void check(const unsigned char *payload, size_t size, size_t round) {
+    if (is_few_words(size)) {
+        for (size_t i = 0; i < size / 8; i++)
+            require(((const volatile uint64_t *)payload)[i] == pattern(round), "a payload arrived damaged");
+        return;
+    }
     int is_whole = !memchr(payload, (unsigned char)(round - 1), size);
     require(is_whole && (size == 0 || payload[size - 1] == (unsigned char)round), "a payload arrived damaged");
 }
 
 static inline void send_one(size_t size, size_t round) {
-    memset(outgoing, round, size);
+    fill(outgoing, size, round);
     MPI_Send(outgoing, size, MPI_BYTE, other, 1, MPI_COMM_WORLD);
 }
 
@@ -129,7 +143,7 @@ static void one_window(size_t size, size_t first) {
     size_t stride = size ? size : 1;
     for (size_t i = 0; i < WINDOW; i++) {
         if (rank == 0) {
-            memset(outgoing + i * stride, first + i, size);
+            fill(outgoing + i * stride, size, first + i);
             MPI_Isend(outgoing + i * stride, size, MPI_BYTE, 1, 1, MPI_COMM_WORLD, &requests[i]);
         } else {
             MPI_Irecv(incoming + i * stride, size, MPI_BYTE, 0, 1, MPI_COMM_WORLD, &requests[i]);

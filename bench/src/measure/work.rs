@@ -25,15 +25,41 @@ pub trait Pair {
     }
 }
 
+/// A payload of a few words is written and read as words, as a program would. The wide masked
+/// moves of `memset` and `memchr` would cost more there than sending it.
+#[inline(always)]
+fn as_few_words(start: *mut u8, len: usize) -> Option<impl Iterator<Item = *mut u64>> {
+    let start = start.cast::<u64>();
+    (len <= 32 && len.is_multiple_of(8) && start.is_aligned())
+        .then(|| (0..len / 8).map(move |i| start.wrapping_add(i)))
+}
+
+#[inline(always)]
+fn pattern(round: usize) -> u64 {
+    u64::from_ne_bytes([round as u8; 8])
+}
+
 /// Writes every byte of a payload.
 #[inline(always)]
 pub fn write(payload: &mut [u8], round: usize) {
-    payload.fill(round as u8);
+    match as_few_words(payload.as_mut_ptr(), payload.len()) {
+        // SAFETY: the words are the slice's.
+        Some(words) => words.for_each(|word| unsafe { word.write_volatile(pattern(round)) }),
+        None => payload.fill(round as u8),
+    }
 }
 
 /// Reads every byte of a payload, and checks that none is left from the message before.
 #[inline(always)]
 pub fn read(payload: &[u8], round: usize) -> Result<()> {
+    if let Some(mut words) = as_few_words(payload.as_ptr().cast_mut(), payload.len()) {
+        // SAFETY: the words are the slice's.
+        ensure!(
+            words.all(|word| unsafe { word.read_volatile() } == pattern(round)),
+            "a payload arrived damaged"
+        );
+        return Ok(());
+    }
     let stale = (round as u8).wrapping_sub(1);
     // SAFETY: the range is the slice's. It is libc's routine so that the C program reads alike.
     let found = unsafe { libc::memchr(payload.as_ptr().cast(), stale.into(), payload.len()) };

@@ -68,7 +68,9 @@ fn a_long_wait_and_an_idle_endpoint_use_under_a_hundredth_of_a_core() {
         assert!(cpu_time() - before < WAIT / 100, "{:?}", cpu_time() - before);
         Ok(())
     });
-    for job in ["shm", "udp"].map(|driver| Job::of_this_test(&format!("-n 2 --driver {driver}"))) {
+    let Some(rsh) = hosts::among_hosts("pair") else { return };
+    let drivers = ["shm", "udp", &format!("xdp --hosts h1,h2 --rsh {rsh}")];
+    for job in drivers.map(|driver| Job::of_this_test(&format!("-n 2 --driver {driver}"))) {
         job.succeed();
     }
 }

@@ -84,6 +84,12 @@ impl Link for NetLink {
         }
     }
 
+    fn arm(&mut self) {
+        if let Some(queue) = &mut self.queue {
+            queue.arm();
+        }
+    }
+
     fn descriptors(&self) -> Vec<RawFd> {
         let mut descriptors = self.udp.descriptors();
         descriptors.extend(self.queue.as_ref().map(Queue::descriptor));

@@ -13,6 +13,8 @@ use zerocopy::{FromZeros, IntoBytes};
 const BURST_AFTER_SENDS: u32 = 3;
 /// The longest pause between the sends of a burst: about what a packet costs to send.
 const BURST_GAP: Nanos = 2_000;
+/// Even within a burst, everything leaves this often.
+const LONGEST_HOLD: Nanos = 20_000;
 /// Timeouts in a row after which the link should look the route up again.
 const DOUBT_AFTER_TIMEOUTS: u32 = 8;
 
@@ -54,6 +56,7 @@ struct Burst {
     epoch: u64,
     sends: u32,
     last_at: Nanos,
+    held_since: Nanos,
 }
 
 #[derive(Debug)]
@@ -66,7 +69,7 @@ pub struct Connection {
     pub segment_limit: usize,
     /// Whether it is on the transport's list of connections to service.
     pub is_listed: bool,
-    /// Whether the last segment waits for the rest of a burst.
+    /// Whether the unsent segments wait for the rest of a burst.
     pub is_holding: bool,
     has_new_frames: bool,
     packer: Packer,
@@ -120,7 +123,11 @@ impl Connection {
         burst.epoch = epoch;
         self.is_holding = burst.sends > BURST_AFTER_SENDS && {
             let now = link.now();
+            if !self.is_holding {
+                burst.held_since = now;
+            }
             now - std::mem::replace(&mut burst.last_at, now) < BURST_GAP
+                && now - burst.held_since < LONGEST_HOLD
         };
     }
 
@@ -155,7 +162,9 @@ impl Connection {
             counters.packets_sent += 1;
             counters.retransmits += 1;
         }
-        self.send_new(link, self.is_holding.into(), counters);
+        if !self.is_holding {
+            self.send_new(link, 0, counters);
+        }
         self.outflow.stamp(now);
         if self.inflow.ack_deadline(now) <= clock.ack_by {
             let bare = Transmit { segment: 0, records: &[], wants_ack: false };

@@ -207,6 +207,30 @@ impl<L: Link> Reliable<L> {
         }
     }
 
+    /// Dates what has just left. A caller that only sends must also see acknowledgements, before
+    /// its window closes or it takes silence for loss.
+    fn after_doorbell(&mut self) {
+        let now = self.link.now();
+        let is_timer_due = self.next_deadline <= now;
+        let mut is_filling = false;
+        for peer in &self.changed {
+            if let Slot::Open(connection) = &mut self.slots[peer.index()] {
+                connection.outflow.stamp(now);
+                is_filling |= connection.outflow.is_filling();
+            }
+        }
+        if is_timer_due {
+            self.link.attend();
+        }
+        if is_timer_due || is_filling {
+            (0..POLL_BATCH)
+                .take_while(|_| self.undelivered.len() < POLL_BATCH && self.receive())
+                .count();
+            self.wants_poll |= !self.undelivered.is_empty();
+        }
+        self.tick(false);
+    }
+
     /// Takes one datagram from the link. Returns false if there is none.
     #[inline]
     fn receive(&mut self) -> bool {
@@ -337,7 +361,7 @@ impl<L: Link> Transport for Reliable<L> {
             && connection.send_new(&mut self.link, 1, &mut self.counters)
         {
             self.link.flush();
-            connection.outflow.stamp(self.link.now());
+            self.after_doorbell();
         }
         Ok(())
     }
@@ -355,22 +379,14 @@ impl<L: Link> Transport for Reliable<L> {
             connection.judge_burst(&self.link, self.epoch);
             connection.is_holding &= how == Flush::UnlessBurst;
             self.is_holding |= connection.is_holding;
-            let keep = usize::from(connection.is_holding);
-            has_sent |= connection.send_new(&mut self.link, keep, &mut self.counters);
-            self.wants_poll |=
-                connection.outflow.unsent() > keep || has_sent && connection.outflow.is_filling();
+            has_sent |= !connection.is_holding
+                && connection.send_new(&mut self.link, 0, &mut self.counters);
+            let may_wait = if connection.is_holding { SEND_BATCH } else { 0 };
+            self.wants_poll |= connection.outflow.unsent() > may_wait;
         }
         if has_sent {
             self.link.flush();
-            // A caller that only sends must see acknowledgements before it takes silence for loss.
-            self.wants_poll |= self.next_deadline <= self.link.now();
-            if self.wants_poll {
-                self.link.attend();
-                (0..POLL_BATCH)
-                    .take_while(|_| self.undelivered.len() < POLL_BATCH && self.receive())
-                    .count();
-            }
-            self.tick(false);
+            self.after_doorbell();
         }
     }
 
@@ -421,6 +437,7 @@ impl<L: Link> Transport for Reliable<L> {
         if !self.undelivered.is_empty() || self.receive() {
             return Some(0);
         }
+        self.link.arm();
         self.tick(true);
         (self.next_deadline != Nanos::MAX)
             .then(|| self.next_deadline.saturating_sub(self.last_tick))

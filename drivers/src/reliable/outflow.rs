@@ -191,7 +191,8 @@ impl Outflow {
     #[inline]
     pub fn on_ack(&mut self, pool: &mut Pool, ack: u32, sack: &[[u8; 8]]) {
         let count = ack.wrapping_sub(self.first) as usize;
-        if count > self.sent - self.unstamped {
+        debug_assert_eq!(self.unstamped, 0);
+        if count > self.sent {
             return;
         }
         for _ in 0..count {

@@ -7,7 +7,8 @@ use unisono_uapi::packet::WINDOW;
 pub const ACK_DELAY: Nanos = 50_000;
 const FIRST_TIMEOUT: Nanos = 2_000_000;
 const SHORTEST_TIMEOUT: Nanos = 200_000;
-const LONGEST_TIMEOUT: Nanos = 250_000_000;
+const LONGEST_BACKOFF: Nanos = 250_000_000;
+const LONGEST_TIMEOUT: Nanos = 1_000_000_000;
 const FIRST_WINDOW: usize = 32;
 const SMALLEST_WINDOW: usize = 4;
 
@@ -37,7 +38,7 @@ impl RoundTrip {
             0 => FIRST_TIMEOUT,
             smoothed => (smoothed + 4 * self.variation + ACK_DELAY).max(SHORTEST_TIMEOUT),
         };
-        (first << timeouts.min(12)).min(LONGEST_TIMEOUT.max(first))
+        (first << timeouts.min(12)).min(first.clamp(LONGEST_BACKOFF, LONGEST_TIMEOUT))
     }
 
     /// How long an overtaken packet may still be on its way.

@@ -217,7 +217,8 @@ impl Shm {
         socket: OwnedFd,
     ) -> io::Result<Inbound> {
         let geometry = Geometry::new(letter.count.get(), letter.bytes.get())
-            .ok_or_else(|| io::Error::other("its ring has impossible dimensions"))?;
+            .filter(|geometry| *geometry == self.geometry)
+            .ok_or_else(|| io::Error::other("its ring has other dimensions than this host's"))?;
         let mapping =
             Mapping::adopt(file.as_fd(), geometry.total_bytes()).doing("mapping its ring")?;
         watch(&self.epoll, &socket, Token::Inbound(peer))?;

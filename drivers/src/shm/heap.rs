@@ -100,6 +100,15 @@ impl Heap {
         Ok(self.pools[class].push_mut(pool).lend(0))
     }
 
+    /// Prepares to collect blocks of `len` bytes, for a buffer that has come is often answered by
+    /// one of its size.
+    #[inline]
+    pub fn expect(&self, len: usize) {
+        let pools =
+            self.pools.get(len.max(SMALLEST_BLOCK).next_power_of_two().trailing_zeros() as usize);
+        pools.into_iter().flatten().for_each(|pool| pool.segment.claim_free_list());
+    }
+
     /// Collects freed blocks of every size, giving back the pages past what the heap keeps.
     pub fn trim(&mut self) {
         self.pools.iter_mut().flatten().for_each(|pool| pool.reclaim(&mut self.idle_bytes));

@@ -2,22 +2,24 @@
 
 mod contact;
 mod heap;
+mod peer;
 pub mod ring;
 mod segment;
+mod shuttle;
 mod socket;
 
 pub use heap::Heap;
 pub use segment::{Block, Segment};
 
-use crate::memory::Mapping;
 use crate::{Doing, Flow, Loss, Nanos, Refusal, Sink, Transport, unix};
-use foldhash::{HashMap, HashSet};
-use ring::{Consumer, Geometry, Popped, Producer};
+use foldhash::HashMap;
+use peer::{Inbound, Outbound, Peer};
+use ring::{Geometry, Popped};
 use rustix::event::epoll;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use unisono_uapi::Rank;
-use unisono_uapi::frame::PAYLOAD_OFFSET;
+use unisono_uapi::frame::BEGIN_OFFSET;
 
 /// Frames taken from one peer in one poll, so that no peer starves the others.
 const POLL_BATCH: u32 = 64;
@@ -35,36 +37,6 @@ impl Listener {
         let socket = unix::listen(incarnation, rustix::net::SocketType::SEQPACKET);
         socket.map(Self).doing("opening the shared-memory listener")
     }
-}
-
-#[derive(Debug)]
-struct Outbound {
-    ring: Producer<Mapping>,
-    /// The last send was refused, so a sleep should end when there is room.
-    is_blocked: bool,
-    socket: OwnedFd,
-    shared_segments: HashSet<u64>,
-}
-
-impl Drop for Outbound {
-    fn drop(&mut self) {
-        self.ring.leave();
-    }
-}
-
-#[derive(Debug)]
-struct Inbound {
-    ring: Consumer<Mapping>,
-    socket: OwnedFd,
-    pid: libc::pid_t,
-}
-
-#[derive(Debug, Default)]
-struct Peer {
-    outbound: Option<Box<Outbound>>,
-    inbound: Option<Box<Inbound>>,
-    /// Its incarnation, if it is on this host and not lost.
-    name: Option<u64>,
 }
 
 /// The shared-memory transport.
@@ -120,22 +92,18 @@ impl Shm {
     fn drain(&mut self, peer: Rank, most: u32, sink: &mut impl Sink) -> Option<Flow> {
         let mut verdict = None;
         for _ in 0..most {
-            let Some(inbound) = &mut self.peers[peer.index()].inbound else { break };
-            let popped = inbound.ring.pop(
+            let popped = self.peers[peer.index()].pop(
                 #[inline(always)]
                 |frame| sink.frame(peer, frame),
             );
-            if popped == Popped::Empty {
-                break;
-            }
-            if inbound.ring.report() {
-                socket::ring_doorbell(&inbound.socket);
-            }
             match popped {
+                Popped::Empty => break,
                 Popped::Frame(Flow::Stop) => return Some(Flow::Stop),
+                Popped::Frame(Flow::Continue) => {}
                 Popped::Mark => self.read_inbound_mail(peer, sink),
-                Popped::Corrupt => self.break_off(peer, "its ring holds an impossible length"),
-                Popped::Frame(Flow::Continue) | Popped::Empty => {}
+                Popped::Shuttle { .. } | Popped::Corrupt => {
+                    self.break_off(peer, "its ring holds an impossible frame")
+                }
             }
             verdict = Some(Flow::Continue);
         }
@@ -170,11 +138,17 @@ impl Transport for Shm {
         self.geometry.frame_limit()
     }
 
-    /// The receiver copies one frame out while the sender copies the next one in.
+    /// The receiver copies one frame out while the sender copies the next one in. Each frame
+    /// also costs a trip between the cores, so small ones do not pay.
     #[inline]
     fn best_frame(&self, _peer: Rank, len: usize) -> usize {
-        ((len / 8).next_power_of_two().clamp(4 << 10, 32 << 10) + PAYLOAD_OFFSET)
-            .min(self.geometry.frame_limit())
+        let payload = match len {
+            ..=0x8000 => 8 << 10,
+            ..=0x2_0000 => 16 << 10,
+            ..=0x20_0000 => 32 << 10,
+            _ => 64 << 10,
+        };
+        (payload + BEGIN_OFFSET).min(self.geometry.frame_limit())
     }
 
     #[inline(always)]
@@ -184,13 +158,8 @@ impl Transport for Shm {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), Refusal> {
-        let outbound = self.outbound(peer)?;
-        let is_sent = outbound.ring.push(len, fill);
-        outbound.is_blocked = !is_sent;
-        if outbound.ring.take_doorbell_request() {
-            socket::ring_doorbell(&outbound.socket);
-        }
-        if is_sent { Ok(()) } else { Err(Refusal::Full) }
+        self.outbound(peer)?;
+        if self.peers[peer.index()].push(len, fill) { Ok(()) } else { Err(Refusal::Full) }
     }
 
     #[inline]

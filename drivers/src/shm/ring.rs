@@ -9,11 +9,9 @@ use unisono_uapi::shm::*;
 
 /// How far ahead of its position the producer takes cells out of the consumer's cache.
 const CLAIM_CELLS_AHEAD: u32 = 8;
-/// The most of the data area that it takes in advance.
-const CLAIM_BYTES_AHEAD: usize = 2048;
 
 /// A ring's dimensions.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Geometry {
     cells: u32,
     data_bytes: u32,
@@ -25,7 +23,7 @@ impl Geometry {
         let is_sane = cells.is_power_of_two()
             && data_bytes.is_power_of_two()
             && (2..=1 << 16).contains(&cells)
-            && (512..=1 << 26).contains(&data_bytes);
+            && (512..=1 << 24).contains(&data_bytes);
         is_sane.then_some(Self { cells, data_bytes: data_bytes as u32 })
     }
 
@@ -41,7 +39,21 @@ impl Geometry {
 
     /// The memory that the ring needs.
     pub fn total_bytes(self) -> usize {
-        self.data_start() + self.data_bytes as usize
+        self.shuttle_start(SHUTTLES)
+    }
+
+    #[inline]
+    fn shuttle_start(self, index: u8) -> usize {
+        let shuttle_bytes =
+            (self.data_bytes as usize / usize::from(SHUTTLES)).max(LINE_BYTES) + 2 * LINE_BYTES;
+        self.data_start() + self.data_bytes as usize + usize::from(index) * shuttle_bytes
+    }
+
+    /// Where a frame of `len` bytes lies in a shuttle, if there is that shuttle and the frame fits.
+    #[inline]
+    pub fn shuttle(self, index: u8, len: usize) -> Option<usize> {
+        let offset = self.shuttle_start(index) + DATA_SKEW;
+        (index < SHUTTLES && len <= self.shuttle_start(index + 1) - offset).then_some(offset)
     }
 
     /// The largest frame. With at most a quarter of the data area consumed but unreported, and
@@ -118,22 +130,48 @@ impl<M: Memory> Producer<M> {
         unsafe { self.memory.write(offset, len, fill) };
         self.next.byte = end;
         self.publish(len as u32);
-        if len > INLINE_BYTES && len <= CLAIM_BYTES_AHEAD {
+        if len > INLINE_BYTES {
             self.claim_data_ahead(len);
         }
         true
     }
 
-    /// Whether [`push_mark`](Self::push_mark) would succeed.
+    /// The ring's memory and geometry.
+    #[inline]
+    pub fn parts(&self) -> (&M, Geometry) {
+        (&self.memory, self.geometry)
+    }
+
+    /// Whether there is room for a mark, or for word of a shuttle.
+    #[inline]
     pub fn has_cell(&mut self) -> bool {
-        self.fits_after_refresh(self.next.byte)
+        self.fits(self.next.byte) || self.fits_after_refresh(self.next.byte)
+    }
+
+    /// Like [`has_cell`](Self::has_cell), and starts to take the cell from the consumer, which
+    /// then overlaps with writing the frame.
+    #[inline]
+    pub fn claim_cell(&mut self) -> bool {
+        self.memory.claim(self.geometry.cell(self.next.cell));
+        self.has_cell()
     }
 
     /// Publishes a mark, which holds no frame. Returns false if there is no room.
     pub fn push_mark(&mut self) -> bool {
+        self.push_word(LETTER_MARK)
+    }
+
+    /// Passes on a shuttle that holds a frame of `len` bytes. Returns false if there is no room.
+    #[inline]
+    pub fn push_shuttle(&mut self, name: u8, len: usize) -> bool {
+        self.push_word((u32::from(name) + 1) << SHUTTLE_SHIFT | len as u32)
+    }
+
+    #[inline]
+    fn push_word(&mut self, word: u32) -> bool {
         let has_cell = self.has_cell();
         if has_cell {
-            self.publish(LETTER_MARK);
+            self.publish(word);
         }
         has_cell
     }
@@ -162,9 +200,7 @@ impl<M: Memory> Producer<M> {
     fn claim_data_ahead(&self, len: usize) {
         let (offset, end) = self.geometry.place(self.next.byte, len);
         if self.fits(end) {
-            for line in (offset - DATA_SKEW..offset + len).step_by(LINE_BYTES) {
-                self.memory.claim(line);
-            }
+            self.memory.claim_short(offset, len);
         }
     }
 
@@ -238,6 +274,13 @@ pub enum Popped<R> {
     Empty,
     /// A frame, and what the reader made of it.
     Frame(R),
+    /// A shuttle with a frame, neither of them checked.
+    Shuttle {
+        /// The producer's name for it.
+        name: u8,
+        /// The frame's length.
+        len: usize,
+    },
     /// A mark.
     Mark,
     /// An impossible length.
@@ -262,6 +305,12 @@ impl<M: Memory> Consumer<M> {
         Self { memory, geometry, next: Position::default(), reported: Position::default() }
     }
 
+    /// The ring's memory and geometry.
+    #[inline]
+    pub fn parts(&self) -> (&M, Geometry) {
+        (&self.memory, self.geometry)
+    }
+
     /// The number of cells, which is the most frames that can be waiting.
     pub fn capacity(&self) -> u32 {
         self.geometry.cells
@@ -270,20 +319,27 @@ impl<M: Memory> Consumer<M> {
     /// Whether there is something to pop.
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
+        self.distance_to_stamp() == 0
+    }
+
+    #[inline(always)]
+    fn distance_to_stamp(&self) -> u32 {
         // SAFETY: a cell's stamp. Pairs with the Release store in `Producer::publish`.
         let stamp = unsafe { self.memory.load(self.geometry.cell(self.next.cell), Acquire) };
-        stamp == self.next.cell.wrapping_add(1)
+        stamp ^ self.next.cell.wrapping_add(1)
     }
 
     /// Shows `read` the next frame in place. The frame is consumed even if `read` panics.
     #[inline(always)]
     pub fn pop<R>(&mut self, read: impl FnOnce(&[u8]) -> R) -> Popped<R> {
-        if !self.is_ready() {
+        let distance = self.distance_to_stamp();
+        if distance != 0 {
             return Popped::Empty;
         }
         let cell = self.geometry.cell(self.next.cell);
         // SAFETY: a cell's length, ordered by its stamp.
-        let len = unsafe { self.memory.load(cell + CELL_LEN, Relaxed) } as usize;
+        let word = unsafe { self.memory.load(cell + CELL_LEN, Relaxed) };
+        let len = word as usize;
         self.next.cell = self.next.cell.wrapping_add(1);
         let offset = if len <= INLINE_BYTES {
             cell + CELL_FRAME
@@ -292,7 +348,11 @@ impl<M: Memory> Consumer<M> {
             (offset, self.next.byte) = self.geometry.place(self.next.byte, len);
             offset
         } else {
-            return if len == LETTER_MARK as usize { Popped::Mark } else { Popped::Corrupt };
+            return match (len >> SHUTTLE_SHIFT) as u8 {
+                0 => Popped::Corrupt,
+                u8::MAX => Popped::Mark,
+                name => Popped::Shuttle { name: name - 1, len: len & ((1 << SHUTTLE_SHIFT) - 1) },
+            };
         };
         // SAFETY: the geometry keeps the range inside the ring, and it is not yet reported.
         Popped::Frame(unsafe { self.memory.read(offset, len, read) })

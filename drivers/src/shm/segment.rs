@@ -1,6 +1,6 @@
 //! A memfd cut into equal blocks, which pass between ranks without being copied.
 
-use crate::memory::Mapping;
+use crate::memory::{Mapping, Memory};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -89,12 +89,18 @@ impl Segment {
         self.mapping.word(SEGMENT_LINKS + index as usize * 4)
     }
 
+    /// Starts to fetch the list of freed blocks, which the last rank to touch it has.
+    #[inline]
+    pub(super) fn claim_free_list(&self) {
+        self.mapping.claim(SEGMENT_FREED);
+    }
+
     /// For the maker: shows `reclaim` each block freed since the last call, until it returns
     /// false. The list is in shared memory, so `reclaim` must refuse blocks that are not lent.
     pub(super) fn take_freed(&self, mut reclaim: impl FnMut(u32) -> bool) {
         let head = self.mapping.word(SEGMENT_FREED);
         // The swap pairs with the Release update in `Block::drop`.
-        let mut next = if head.load(Relaxed) == 0 { 0 } else { head.swap(0, Acquire) };
+        let mut next = head.swap(0, Acquire);
         while (1..=self.blocks).contains(&next) && reclaim(next - 1) {
             next = self.link(next - 1).load(Relaxed);
         }
@@ -143,6 +149,8 @@ impl Block {
         let is_valid = index < segment.blocks.into()
             && segment.offset_of(index as u32) as u64 == offset
             && len <= segment.block_bytes as u64;
+        // Freeing the block will write there.
+        segment.claim_free_list();
         is_valid.then(|| Self::new(segment.clone(), index as u32))
     }
 

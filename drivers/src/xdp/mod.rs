@@ -126,6 +126,11 @@ impl Queue {
         self.socket.recv(|packet| read(headers::payload(packet)))
     }
 
+    /// Keeps the descriptor from being readable on account of datagrams already taken.
+    pub fn arm(&mut self) {
+        self.socket.refill();
+    }
+
     /// The descriptor that turns readable when a datagram arrives.
     pub fn descriptor(&self) -> RawFd {
         self.socket.fd().as_raw_fd()

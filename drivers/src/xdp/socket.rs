@@ -168,10 +168,16 @@ impl Socket {
         self.fill.push(address);
         self.unreturned += 1;
         if self.unreturned == REFILL_BATCH {
-            self.unreturned = 0;
-            self.rx.release();
-            self.fill.publish();
+            self.refill();
         }
         Some(result)
+    }
+
+    /// Gives the frames read so far back to the kernel.
+    #[inline]
+    pub fn refill(&mut self) {
+        self.unreturned = 0;
+        self.rx.release();
+        self.fill.publish();
     }
 }

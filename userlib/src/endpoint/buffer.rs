@@ -83,10 +83,13 @@ impl Endpoint {
     ) -> Result<(), Failed<Option<Buffer<T>>>> {
         let key = Key::new(to.into(), label.into());
         let mut visit = self.visit();
-        if let Err(error) = visit.check_send(key) {
-            return Err(Failed { error, buffer: Some(buffer) });
-        }
         let Buffer { block, len, .. } = buffer;
+        let Err(block) = visit.try_handover(key, block, len * size_of::<T>()) else {
+            return Ok(());
+        };
+        if let Err(error) = visit.check_send(key) {
+            return Err(Failed { error, buffer: Some(Buffer::new(block, len)) });
+        }
         let id = visit.start_handover(key, block, len * size_of::<T>());
         if !visit.core.is_done(id) {
             visit.await_op(id, Patience::Forever);
@@ -189,9 +192,11 @@ impl Endpoint {
             read.take().expect("one message is read")(status, elements)
         };
         let mut visit = self.visit();
-        if let Found::Read(result) =
-            visit.find(pattern, Region::unbounded::<T>(), Patience::Forever, &mut read_once)?
-        {
+        // SAFETY: the region is not real.
+        let found = unsafe {
+            visit.find(pattern, Region::unbounded::<T>(), Patience::Forever, &mut read_once)
+        };
+        if let Found::Read(result) = found? {
             return Ok(result);
         }
         visit.receive_queued::<T, _>(pattern, Patience::Forever, |visit, slot, status| {

@@ -2,7 +2,7 @@
 
 use super::{Endpoint, Plain};
 use crate::matching::{Pattern, Slot};
-use crate::protocol::{Caught, Claimed, Region};
+use crate::protocol::{Caught, Claimed, OpId, Region};
 use crate::station::{Attempt, Look, Patience, Visit};
 use crate::{Error, Filter, Result, Source, Status};
 use std::time::Instant;
@@ -11,6 +11,8 @@ use std::time::Instant;
 pub enum Found<R> {
     /// It was short, and has been read where it lay.
     Read(R),
+    /// It is on its way into the region.
+    Begun(OpId),
     /// It is in the unexpected queue.
     Queued(Slot),
 }
@@ -99,8 +101,10 @@ impl Endpoint {
                 unsafe { region.put(0, payload) };
                 status
             };
-            let result = match visit.find(pattern, region, patience, copy_out)? {
+            // SAFETY: `buffer` is borrowed for this call, which completes any receive begun.
+            let result = match unsafe { visit.find(pattern, region, patience, copy_out) }? {
                 Found::Read(status) => return Ok(status),
+                Found::Begun(id) => visit.complete(id),
                 // SAFETY: as above.
                 Found::Queued(slot) => unsafe { visit.receive_at(slot, region) },
             };
@@ -113,8 +117,11 @@ impl Endpoint {
 
 impl Visit<'_> {
     /// Waits for a message that `pattern` accepts. `read` may be given it, if `region` holds it.
+    ///
+    /// # Safety
+    /// A real region must stay valid for writes until a receive begun in it is done.
     #[inline(always)]
-    pub(super) fn find<R>(
+    pub(super) unsafe fn find<R>(
         &mut self,
         pattern: Pattern,
         region: Region,
@@ -127,7 +134,9 @@ impl Visit<'_> {
         let found = self.wait(
             patience,
             #[inline(always)]
-            |engine, look| match engine.catch(pattern, region, &mut read) {
+            // SAFETY: the caller's promise.
+            |engine, look| match unsafe { engine.catch(pattern, region, &mut read) } {
+                Caught::Begun(id) => Attempt::Done(Ok(Found::Begun(id))),
                 Caught::Read(result) => Attempt::Done(Ok(Found::Read(result))),
                 Caught::Queued(slot) => Attempt::Done(Ok(Found::Queued(slot))),
                 Caught::Nothing(has_moved) if look == Look::Quick => Attempt::Pending(has_moved),
@@ -145,11 +154,10 @@ impl Visit<'_> {
     /// Waits until a message that `pattern` accepts is in the unexpected queue.
     #[inline]
     pub(super) fn find_queued(&mut self, pattern: Pattern, patience: Patience) -> Result<Slot> {
-        match self.find(pattern, Region::NOTHING, patience, |_, _| {
-            unreachable!("nothing fits the region")
-        })? {
-            Found::Read(()) => unreachable!("nothing was read"),
+        // SAFETY: the region is not real.
+        match unsafe { self.find(pattern, Region::NOTHING, patience, |_, _| ()) }? {
             Found::Queued(slot) => Ok(slot),
+            Found::Read(()) | Found::Begun(_) => unreachable!("nothing fits the region"),
         }
     }
 

@@ -34,13 +34,31 @@ struct Record {
 pub struct Chooser {
     forced: Option<Bulk>,
     records: Vec<Record>,
-    /// Granted transfers that have just ended: their lengths, and when they began.
-    pub ended: Vec<(usize, Nanos)>,
+    /// The latest granted transfer. One that began earlier shared the ring with it.
+    pub timing: Option<Timing>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    pub id: OpId,
+    len: usize,
+    began: Nanos,
+    has_ended: bool,
 }
 
 impl Chooser {
     pub fn new(forced: Option<Bulk>) -> Self {
-        Self { forced, records: vec![Record::default(); usize::BITS as usize], ended: Vec::new() }
+        Self { forced, records: vec![Record::default(); usize::BITS as usize], timing: None }
+    }
+
+    /// Notes that a granted transfer is whole. The clock is read at the next [`Engine::pull`].
+    pub fn note_end(&mut self, id: OpId) {
+        self.timing.iter_mut().for_each(|timing| timing.has_ended |= timing.id == id);
+    }
+
+    #[inline(always)]
+    pub fn has_ended(&self) -> bool {
+        self.timing.is_some_and(|timing| timing.has_ended)
     }
 
     fn choose(&mut self, len: usize) -> Bulk {
@@ -67,7 +85,9 @@ impl<T: Transport> Engine<T> {
     /// Works on the oldest pull. Returns whether there was one.
     #[inline]
     pub(super) fn pull(&mut self) -> bool {
-        while let Some((len, began)) = self.core.chooser.ended.pop() {
+        if let Some(Timing { len, began, .. }) =
+            self.core.chooser.timing.take_if(|timing| timing.has_ended)
+        {
             self.core.chooser.record(Bulk::Copy, len, self.transport.now().saturating_sub(began));
         }
         self.core.pulls.pop_front().map(|pull| self.pull_piece(pull)).is_some()
@@ -86,11 +106,13 @@ impl<T: Transport> Engine<T> {
             let began = self.transport.now();
             let peer = &mut core.peers[rank.index()];
             if op.moved == 0 && (peer.is_attach_denied || core.chooser.choose(len) == Bulk::Copy) {
-                return core.grant(pull.id, pull.handle, Some(began));
+                core.grant(pull.id, pull.handle);
+                core.chooser.timing = Some(Timing { id: pull.id, len, began, has_ended: false });
+                return;
             }
             if self.transport.read(rank, offset, into).is_err() {
                 peer.is_attach_denied = true;
-                return core.grant(pull.id, pull.handle, None);
+                return core.grant(pull.id, pull.handle);
             }
             pull.took += self.transport.now() - began;
         } else {

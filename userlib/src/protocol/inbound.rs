@@ -117,8 +117,9 @@ impl Core {
         )?;
         match kind {
             Kind::Short => self.on_short(rank, frame),
-            Kind::More => self.on_more(rank, frame),
-            _ => self.on_offer(rank, kind, split(frame)?.0),
+            Kind::More => split::<Chunk>(frame)
+                .and_then(|(chunk, piece)| self.on_piece(rank, chunk.offset.get(), piece)),
+            _ => self.on_offer(rank, kind, frame),
         }
     }
 
@@ -152,7 +153,8 @@ impl Core {
         require(is_within_credit, "it sent more than its credit")
     }
 
-    fn on_offer(&mut self, rank: Rank, kind: Kind, offer: Offer) -> Verdict {
+    fn on_offer(&mut self, rank: Rank, kind: Kind, frame: &[u8]) -> Verdict {
+        let (offer, _) = split::<Offer>(frame)?;
         let (key, handle, location) =
             (key_of(rank, offer.envelope), offer.handle.get(), offer.location);
         if kind == Kind::Retract {
@@ -175,20 +177,15 @@ impl Core {
         )?;
         let body = match kind {
             Kind::Begin => {
-                require(
-                    len <= EAGER_LIMIT || rank == self.rank,
-                    "it sent a message too long for its credit",
-                )?;
-                let body = self.bodies.stage(len, &[]);
-                peer.assembly = (len > 0).then_some(Assembly {
-                    target: Target::Body(body),
-                    filled: 0,
+                return self.on_begin(
+                    key,
                     len,
                     handle,
-                });
-                body
+                    frame.get(BEGIN_OFFSET..).unwrap_or_default(),
+                );
             }
             Kind::Handover => {
+                self.heap.expect(len);
                 let segment = self.heap.segment(location.segment.get());
                 let block = segment
                     .and_then(|it| Block::take_over(it, location.offset.get(), offer.len.get()));
@@ -204,13 +201,27 @@ impl Core {
         self.arrive(key, Waiting { len, handle, body }, receive)
     }
 
-    fn on_more(&mut self, rank: Rank, frame: &[u8]) -> Verdict {
-        let (chunk, piece) = split::<Chunk>(frame)?;
+    /// The message is matched before its first piece is placed, so that a waiting receive gets
+    /// every piece directly.
+    fn on_begin(&mut self, key: Key, len: usize, handle: u32, piece: &[u8]) -> Verdict {
+        require(
+            len <= EAGER_LIMIT || key.peer == self.rank,
+            "it sent a message too long for its credit",
+        )?;
+        let body = self.bodies.stage(len, &[]);
+        self.peers[key.peer.index()].assembly =
+            Some(Assembly { target: Target::Body(body), filled: 0, len, handle });
+        let receive = self.match_posted(key, len);
+        self.arrive(key, Waiting { len, handle, body }, receive)?;
+        self.on_piece(key.peer, 0, piece)
+    }
+
+    fn on_piece(&mut self, rank: Rank, offset: u64, piece: &[u8]) -> Verdict {
         let slot = &mut self.peers[rank.index()].assembly;
         let Some(assembly) = slot else { return Ok(()) };
         let Assembly { target, filled, len, handle } = *assembly;
         require(
-            chunk.offset.get() == filled as u64 && piece.len() <= len - filled,
+            offset == filled as u64 && piece.len() <= len - filled,
             "it sent a misplaced piece",
         )?;
         assembly.filled += piece.len();
@@ -244,9 +255,7 @@ impl Core {
     fn on_data(&mut self, rank: Rank, frame: &[u8]) -> Verdict {
         let (chunk, piece) = split::<Chunk>(frame)?;
         let op = self.named_op(rank, chunk.handle.get())?;
-        let State::Granted(timed_from) = op.state else {
-            return Err("it sent data that was not asked for");
-        };
+        require(op.state == State::Granted, "it sent data that was not asked for")?;
         let room = (op.len as u64).checked_sub(chunk.offset.get()).map(|room| room as usize);
         require(
             room.is_some_and(|room| piece.len() <= room.min(op.len - op.moved)),
@@ -256,8 +265,7 @@ impl Core {
         unsafe { op.region.put(chunk.offset.get() as usize, piece) };
         op.moved += piece.len();
         if op.moved == op.len {
-            let len = op.len;
-            self.chooser.ended.extend(timed_from.map(|began| (len, began)));
+            self.chooser.note_end(chunk.handle.get());
             self.finish(chunk.handle.get(), Outcome::Success);
         }
         Ok(())
@@ -289,7 +297,7 @@ impl Core {
             (Kind::Received, _) if is_offered => Outcome::Success,
             (Kind::Retracted, _) if is_offered => Outcome::Cancelled,
             (Kind::Refused, _) if is_offered => Outcome::Refused,
-            (Kind::Withdrawn, State::Granted(_)) => Outcome::Withdrawn,
+            (Kind::Withdrawn, State::Granted) => Outcome::Withdrawn,
             _ => return Err("it answered an operation that was not waiting for that"),
         };
         self.finish(id, outcome);

@@ -28,7 +28,7 @@ use peer::Peer;
 use slab::Slab;
 use std::cell::Cell;
 use std::collections::VecDeque;
-use unisono_drivers::shm::Heap;
+use unisono_drivers::shm::{Block, Heap};
 use unisono_drivers::{Flush, Transport};
 use unisono_uapi::Rank;
 use unisono_uapi::frame::PAYLOAD_OFFSET;
@@ -57,6 +57,8 @@ pub struct Core {
     pub heap: Heap,
     /// The buffers of dropped requests, kept until the protocol is done with them.
     orphans: HashMap<OpId, Box<dyn Send>>,
+    /// The library buffers of hand-overs that could not leave at once.
+    blocks: HashMap<OpId, Block>,
     /// For each open scope, innermost last, its operations not yet collected.
     scopes: Vec<usize>,
     /// Peers found gone that the transport has yet to be told of.
@@ -103,6 +105,7 @@ impl<T: Transport> Engine<T> {
             chooser: bulk::Chooser::new(bulk),
             heap: Heap::default(),
             orphans: HashMap::default(),
+            blocks: HashMap::default(),
             scopes: Vec::new(),
             to_forget: Vec::new(),
             blamed: Cell::new(None),
@@ -142,7 +145,7 @@ impl Core {
     /// Whether [`Engine::pump`] has anything to do.
     #[inline(always)]
     fn has_backlog(&self) -> bool {
-        !self.busy.is_empty() || !self.pulls.is_empty() || !self.chooser.ended.is_empty()
+        !self.busy.is_empty() || !self.pulls.is_empty() || self.chooser.has_ended()
     }
 
     /// `peer`, listed as having something to be sent.

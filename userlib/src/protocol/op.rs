@@ -3,7 +3,6 @@
 use super::Core;
 use crate::matching::{Key, Slot};
 use crate::{Error, Gone, Result, Status};
-use unisono_drivers::Nanos;
 use unisono_drivers::shm::Block;
 use unisono_uapi::Rank;
 
@@ -45,7 +44,13 @@ impl Region {
     /// Room for any whole number of `T`, to ask whether a message is one.
     #[inline]
     pub fn unbounded<T>() -> Self {
-        Self { len: usize::MAX, ..Self::of_mut::<T>(&mut []) }
+        Self { start: std::ptr::null_mut(), len: usize::MAX, ..Self::of_mut::<T>(&mut []) }
+    }
+
+    /// Whether it is memory, and not only a question of size.
+    #[inline]
+    pub fn is_real(self) -> bool {
+        !self.start.is_null()
     }
 
     #[inline]
@@ -150,8 +155,8 @@ pub enum State {
     Assembling,
     /// A receive that waits for [`Engine::pull`](super::Engine::pull).
     Pulling,
-    /// A receive that has asked for the payload; since when, if the transfer is being timed.
-    Granted(Option<Nanos>),
+    /// A receive that has asked for the payload.
+    Granted,
     Done(Outcome),
 }
 
@@ -171,8 +176,8 @@ pub struct Op {
     pub scope: u32,
     /// Nobody will collect it.
     pub is_orphan: bool,
-    /// A library buffer that is being handed over.
-    pub block: Option<Block>,
+    /// It hands over a library buffer, which is in [`Core::blocks`] until it has left.
+    pub is_handover: bool,
 }
 
 impl Op {
@@ -187,7 +192,16 @@ impl Op {
             mode,
             scope: 0,
             is_orphan: false,
-            block: None,
+            is_handover: false,
+        }
+    }
+
+    /// What follows an eager send's last piece.
+    pub fn state_once_pushed(&self) -> State {
+        if self.mode == Some(Mode::Synchronous) {
+            State::Offered
+        } else {
+            State::Done(Outcome::Success)
         }
     }
 }
@@ -230,7 +244,7 @@ impl Core {
 
     /// The library buffer that a failed hand-over still holds.
     pub fn take_block(&mut self, id: OpId) -> Option<Block> {
-        self.op(id).block.take()
+        self.blocks.remove(&id)
     }
 
     /// The result of an operation that is done, which ends it.

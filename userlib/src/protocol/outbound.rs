@@ -1,9 +1,10 @@
 //! From state to frames: what each peer is sent next, and by which protocol.
 
 use super::Engine;
-use super::op::{Mode, OpId, Outcome, State, copy};
+use super::op::{Mode, Op, OpId, Outcome, State, copy};
 use super::peer::Outgoing;
 use crate::matching::Key;
+use unisono_drivers::shm::Block;
 use unisono_drivers::{Flush, Transport};
 use unisono_uapi::Rank;
 use unisono_uapi::frame::*;
@@ -11,6 +12,17 @@ use zerocopy::IntoBytes;
 
 /// Frames sent to one peer in one turn, so that a long transfer starves nothing else.
 const FRAMES_PER_TURN: usize = 32;
+
+/// The length of a send's next piece, after a header of `offset` bytes. The last two pieces share
+/// what is left, so that neither is a runt that costs a frame and overlaps with nothing.
+#[inline]
+fn next_piece(transport: &impl Transport, op: &Op, offset: usize) -> usize {
+    let most = transport.best_frame(op.key.peer, op.len) - offset;
+    match op.len - op.moved {
+        left if left <= most => left,
+        left => (left / 2).next_multiple_of(64).min(most),
+    }
+}
 
 impl<T: Transport> Engine<T> {
     /// Sends what is due and fits. Returns whether anything moved.
@@ -93,10 +105,31 @@ impl<T: Transport> Engine<T> {
         location: Location,
         handle: u32,
     ) -> bool {
+        self.emit_offer_with(kind, key, len, location, handle, &[])
+    }
+
+    #[inline]
+    fn emit_offer_with(
+        &mut self,
+        kind: Kind,
+        key: Key,
+        len: usize,
+        location: Location,
+        handle: u32,
+        piece: &[u8],
+    ) -> bool {
         let lead = Lead::new(kind, self.core.peers[key.peer.index()].next_out);
         let envelope = Envelope::new(lead, key.context, key.tag);
         let offer = Offer { envelope, len: (len as u64).into(), location, handle: handle.into() };
-        let is_sent = self.emit(key.peer, offer.as_bytes());
+        let frame_len =
+            if piece.is_empty() { size_of::<Offer>() } else { BEGIN_OFFSET + piece.len() };
+        let fill = |frame: &mut [u8]| {
+            let (header, payload) = frame.split_at_mut(frame_len - piece.len());
+            header[..size_of::<Offer>()].copy_from_slice(offer.as_bytes());
+            header[size_of::<Offer>()..].fill(0);
+            payload.copy_from_slice(piece);
+        };
+        let is_sent = self.transport.send(key.peer, frame_len, fill).is_ok();
         if is_sent {
             let peer = &mut self.core.peers[key.peer.index()];
             peer.next_out = peer.next_out.wrapping_add(1);
@@ -144,8 +177,8 @@ impl<T: Transport> Engine<T> {
         let has_credit = peer.credit >= credit_for(len).into() || is_buffered_anyway;
         let is_short = len <= peer.short_limit;
         let shares_memory = self.transport.shares_memory(key.peer);
-        if op.block.is_some() && shares_memory {
-            return self.emit_handover(id, has_credit);
+        if op.is_handover && shares_memory {
+            return self.emit_queued_handover(id, has_credit);
         }
         if is_short && has_credit && mode != Mode::Synchronous {
             // SAFETY: `start_send`'s contract.
@@ -164,11 +197,7 @@ impl<T: Transport> Engine<T> {
                 Location { segment: segment.id().into(), offset: offset.into() }
             }
             None if has_credit && (len <= EAGER_LIMIT || is_buffered_anyway) => {
-                let handle = if mode == Mode::Synchronous { id } else { NO_HANDLE };
-                let state = if len == 0 { State::Offered } else { State::Pushing };
-                return self
-                    .emit_offer(Kind::Begin, key, len, Location::default(), handle)
-                    .then_some(state);
+                return self.emit_begin(id);
             }
             None if may_show && len > EAGER_LIMIT => Location {
                 segment: 0.into(),
@@ -179,23 +208,52 @@ impl<T: Transport> Engine<T> {
         self.emit_offer(Kind::Announce, key, len, location, id).then_some(State::Offered)
     }
 
-    /// Without credit the buffer passes all the same, and the send waits until it is received.
-    fn emit_handover(&mut self, id: OpId, has_credit: bool) -> Option<State> {
+    /// Sends an eager message's offer with its first piece.
+    fn emit_begin(&mut self, id: OpId) -> Option<State> {
         let op = &self.core.ops[id as usize];
-        let (key, len, block) = (op.key, op.len, op.block.as_ref()?);
-        self.transport.share(key.peer, block.segment()).ok()?;
-        let location =
-            Location { segment: block.segment().id().into(), offset: block.offset().into() };
-        let (handle, state) = if has_credit {
-            (NO_HANDLE, State::Done(Outcome::Success))
-        } else {
-            (id, State::Offered)
-        };
-        self.emit_offer(Kind::Handover, key, len, location, handle).then_some(())?;
-        self.core.take_block(id)?.hand_over();
+        let handle = if op.mode == Some(Mode::Synchronous) { id } else { NO_HANDLE };
+        // SAFETY: `start_send`'s contract.
+        let piece = unsafe { op.region.get(0, next_piece(&self.transport, op, BEGIN_OFFSET)) };
+        self.emit_offer_with(Kind::Begin, op.key, op.len, Location::default(), handle, piece)
+            .then_some(())?;
+        let op = self.core.op(id);
+        op.moved = piece.len();
+        Some(if op.moved < op.len { State::Pushing } else { op.state_once_pushed() })
+    }
+
+    /// Without credit the buffer passes all the same, and the send waits until it is received.
+    fn emit_queued_handover(&mut self, id: OpId, has_credit: bool) -> Option<State> {
+        let (key, len, block) =
+            (self.core.op(id).key, self.core.op(id).len, self.core.take_block(id)?);
+        if let Err(block) =
+            self.emit_handover(key, block, len, if has_credit { NO_HANDLE } else { id })
+        {
+            self.core.blocks.insert(id, block);
+            return None;
+        }
         // Nothing is left for a grant to ask for.
         self.core.op(id).moved = len;
-        Some(state)
+        Some(if has_credit { State::Done(Outcome::Success) } else { State::Offered })
+    }
+
+    /// Gives the block back if there is no room.
+    #[inline]
+    pub(super) fn emit_handover(
+        &mut self,
+        key: Key,
+        block: Block,
+        len: usize,
+        handle: u32,
+    ) -> Result<(), Block> {
+        let location =
+            Location { segment: block.segment().id().into(), offset: block.offset().into() };
+        if self.transport.share(key.peer, block.segment()).is_ok()
+            && self.emit_offer(Kind::Handover, key, len, location, handle)
+        {
+            block.hand_over();
+            return Ok(());
+        }
+        Err(block)
     }
 
     /// Sends the next piece of an eager or a granted message.
@@ -207,8 +265,7 @@ impl<T: Transport> Engine<T> {
             _ => (Lead::new(Kind::More, peer.next_out), NO_HANDLE),
         };
         let header = Chunk { lead, handle: handle.into(), offset: (op.moved as u64).into() };
-        let len = (self.transport.best_frame(op.key.peer, op.len) - PAYLOAD_OFFSET)
-            .min(op.len - op.moved);
+        let len = next_piece(&self.transport, op, PAYLOAD_OFFSET);
         let sent = self.transport.send(op.key.peer, PAYLOAD_OFFSET + len, |frame| {
             frame[..PAYLOAD_OFFSET].copy_from_slice(header.as_bytes());
             // SAFETY: `start_send`'s contract.
@@ -226,11 +283,9 @@ impl<T: Transport> Engine<T> {
             } else {
                 peer.streams.pop_front();
             }
-            let awaits_match = is_eager && op.mode == Some(Mode::Synchronous);
-            self.advance(
-                id,
-                if awaits_match { State::Offered } else { State::Done(Outcome::Success) },
-            );
+            let state =
+                if is_eager { op.state_once_pushed() } else { State::Done(Outcome::Success) };
+            self.advance(id, state);
         }
         true
     }

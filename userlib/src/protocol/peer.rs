@@ -5,7 +5,7 @@ use crate::Gone;
 use crate::matching::Key;
 use std::collections::{BTreeMap, VecDeque};
 use unisono_drivers::AlignedBytes;
-use unisono_uapi::frame::{CREDIT_WINDOW, Reply};
+use unisono_uapi::frame::{CREDIT_WINDOW, Reply, credit_for};
 
 /// Something that takes a place in the order of messages to a peer.
 #[derive(Clone, Copy, Debug)]
@@ -75,6 +75,12 @@ impl Peer {
             is_orderly: true,
             ..Self::default()
         }
+    }
+
+    /// Whether a message of `len` bytes has credit, and nothing to wait behind.
+    #[inline(always)]
+    pub fn is_clear_for(&self, len: usize) -> bool {
+        self.credit >= credit_for(len).into() && self.outbox.is_empty()
     }
 
     /// Credit goes back in lumps, which leaves the sender at least three quarters of its window.

@@ -9,7 +9,7 @@ use super::{Core, Engine};
 use crate::Status;
 use crate::matching::{Key, Pattern, Slot};
 use unisono_drivers::shm::Segment;
-use unisono_drivers::{Flow, Flush, Loss, Nanos, Sink, Transport};
+use unisono_drivers::{Flow, Flush, Loss, Sink, Transport};
 use unisono_uapi::Rank;
 use unisono_uapi::frame::{Envelope, Kind, Lead, credit_for};
 use zerocopy::FromBytes;
@@ -18,6 +18,8 @@ use zerocopy::FromBytes;
 pub enum Caught<R> {
     /// A short message, and what the reader made of it.
     Read(R),
+    /// A longer message, which this receive into the region has begun to take.
+    Begun(OpId),
     /// A message in the unexpected queue.
     Queued(Slot),
     /// Nothing; and whether anything else moved.
@@ -31,6 +33,7 @@ struct Catcher<'a, F, R> {
     region: Region,
     read: &'a mut F,
     result: Option<R>,
+    begun: Option<OpId>,
 }
 
 impl<F: FnMut(Status, &[u8]) -> R, R> Sink for Catcher<'_, F, R> {
@@ -49,6 +52,13 @@ impl<F: FnMut(Status, &[u8]) -> R, R> Sink for Catcher<'_, F, R> {
                 peer.next_in = peer.next_in.wrapping_add(1);
                 core.return_credit(rank, credit_for(payload.len()));
                 self.result = Some((self.read)(key.status(payload.len()), payload));
+                return Flow::Stop;
+            }
+            if envelope.lead == Lead::new(Kind::Begin, peer.next_in)
+                && self.region.is_real()
+                && self.pattern.accepts(key)
+            {
+                self.begun = core.receive_beginning(key, self.pattern, self.region, frame);
                 return Flow::Stop;
             }
         }
@@ -96,8 +106,11 @@ impl Sink for Awaiter<'_> {
 impl<T: Transport> Engine<T> {
     /// Looks once for a message that `pattern` accepts. If the oldest is short and `region` holds
     /// it, `read` may get it straight from the transport.
+    ///
+    /// # Safety
+    /// A [real](Region::is_real) region must be fit for [`start_receive`](Self::start_receive).
     #[inline(always)]
-    pub fn catch<R>(
+    pub unsafe fn catch<R>(
         &mut self,
         pattern: Pattern,
         region: Region,
@@ -107,16 +120,18 @@ impl<T: Transport> Engine<T> {
             return Caught::Queued(slot);
         }
         let source = pattern.source().filter(|_| self.core.ops.is_empty());
-        let mut catcher = Catcher { core: &mut self.core, pattern, region, read, result: None };
+        let mut catcher =
+            Catcher { core: &mut self.core, pattern, region, read, result: None, begun: None };
         let has_moved = match source {
             Some(peer) => self.transport.poll_peer(peer, &mut catcher),
             None => poll_all(&mut self.transport, &mut catcher),
         };
-        let result = catcher.result;
+        let Catcher { result, begun, .. } = catcher;
         let has_moved = has_moved | self.pump(Flush::All);
-        match result {
-            Some(result) => Caught::Read(result),
-            None => self.core.find(pattern).map_or(Caught::Nothing(has_moved), Caught::Queued),
+        match (result, begun) {
+            (Some(result), _) => Caught::Read(result),
+            (_, Some(id)) => Caught::Begun(id),
+            _ => self.core.find(pattern).map_or(Caught::Nothing(has_moved), Caught::Queued),
         }
     }
 
@@ -188,6 +203,27 @@ impl Core {
         self.ops.insert(Op::new(State::Assembling, key, region, None)) as OpId
     }
 
+    /// Takes in a frame that begins an eager message, with a receive posted for just that frame.
+    /// Returns the receive, unless an older one took the message.
+    #[inline(never)]
+    fn receive_beginning(
+        &mut self,
+        key: Key,
+        pattern: Pattern,
+        region: Region,
+        frame: &[u8],
+    ) -> Option<OpId> {
+        let id = self.add_receive(region);
+        self.op(id).state = State::Posted(self.posted.push(pattern, id));
+        self.frame(key.peer, frame);
+        if !matches!(self.op(id).state, State::Posted(_)) {
+            return Some(id);
+        }
+        self.cancel(id);
+        self.release(id);
+        None
+    }
+
     /// Gives a receive its message's envelope. Fails it if the message does not fit.
     #[inline]
     fn admits(&mut self, id: OpId, key: Key, len: usize) -> bool {
@@ -233,7 +269,7 @@ impl Core {
                 self.op(id).state = State::Pulling;
                 return self.pulls.push_back(Pull { id, handle, location, took: 0 });
             }
-            None if len > 0 => return self.grant(id, handle, None),
+            None if len > 0 => return self.grant(id, handle),
             None => {}
         }
         if partly.is_none() {
@@ -249,10 +285,11 @@ impl Core {
     }
 
     /// Asks the sender for the payload.
-    pub(super) fn grant(&mut self, id: OpId, handle: u32, timed_from: Option<Nanos>) {
+    pub(super) fn grant(&mut self, id: OpId, handle: u32) {
         let op = self.op(id);
-        (op.state, op.moved) = (State::Granted(timed_from), 0);
+        (op.state, op.moved) = (State::Granted, 0);
         let rank = op.key.peer;
+        self.chooser.timing.take_if(|timing| timing.id == id);
         self.answer(rank, Kind::Grant, handle, id);
     }
 }

@@ -7,7 +7,7 @@ use crate::matching::Key;
 use crate::{Error, Result};
 use unisono_drivers::shm::Block;
 use unisono_drivers::{Flush, Transport};
-use unisono_uapi::frame::{Envelope, Kind, Lead, PAYLOAD_OFFSET, credit_for};
+use unisono_uapi::frame::{Envelope, Kind, Lead, NO_HANDLE, PAYLOAD_OFFSET, credit_for};
 use zerocopy::IntoBytes;
 
 impl<T: Transport> Engine<T> {
@@ -25,11 +25,11 @@ impl<T: Transport> Engine<T> {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
-        let is_clear = self.core.peers.get(key.peer.index()).is_some_and(|peer| {
-            len <= peer.short_limit
-                && peer.credit >= credit_for(len).into()
-                && peer.outbox.is_empty()
-        });
+        let is_clear = self
+            .core
+            .peers
+            .get(key.peer.index())
+            .is_some_and(|peer| len <= peer.short_limit && peer.is_clear_for(len));
         let is_sent = is_clear && self.emit_short(key, len, fill);
         if is_sent {
             self.after_send();
@@ -100,11 +100,24 @@ impl<T: Transport> Engine<T> {
         self.enqueue(Op::new(State::Queued, key, region, Some(mode)))
     }
 
+    /// The short path of a hand-over. Gives the block back if it cannot leave at once.
+    #[inline]
+    pub fn try_handover(&mut self, key: Key, block: Block, len: usize) -> Result<(), Block> {
+        let is_clear =
+            self.core.peers.get(key.peer.index()).is_some_and(|peer| peer.is_clear_for(len));
+        if is_clear && self.transport.shares_memory(key.peer) {
+            self.emit_handover(key, block, len, NO_HANDLE)
+        } else {
+            Err(block)
+        }
+    }
+
     /// Starts to hand over the first `len` bytes of `block`, after [`check_send`](Self::check_send).
     pub fn start_handover(&mut self, key: Key, block: Block, len: usize) -> OpId {
         let region = Region { start: block.start(), len, unit: 1 };
+        self.core.blocks.insert(self.core.ops.vacant_key() as OpId, block);
         self.enqueue(Op {
-            block: Some(block),
+            is_handover: true,
             ..Op::new(State::Queued, key, region, Some(Mode::Blocking))
         })
     }

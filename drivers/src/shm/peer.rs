@@ -1,0 +1,99 @@
+//! The fast path to and from one peer: a frame goes in its cell, a shuttle, or the data area.
+
+use super::ring::{Consumer, Popped, Producer};
+use super::shuttle::{Dock, Shuttle};
+use super::socket;
+use crate::memory::{Mapping, Memory};
+use foldhash::HashSet;
+use std::os::fd::OwnedFd;
+use unisono_uapi::shm::INLINE_BYTES;
+
+#[derive(Debug)]
+pub struct Outbound {
+    pub ring: Producer<Mapping>,
+    /// The last send was refused, so a sleep should end when there is room.
+    pub is_blocked: bool,
+    pub socket: OwnedFd,
+    pub shared_segments: HashSet<u64>,
+}
+
+impl Drop for Outbound {
+    fn drop(&mut self) {
+        self.ring.leave();
+    }
+}
+
+#[derive(Debug)]
+pub struct Inbound {
+    pub ring: Consumer<Mapping>,
+    pub socket: OwnedFd,
+    pub pid: libc::pid_t,
+}
+
+/// Both rings have one geometry.
+#[derive(Debug, Default)]
+pub struct Peer {
+    pub outbound: Option<Box<Outbound>>,
+    pub inbound: Option<Box<Inbound>>,
+    pub dock: Dock,
+    /// Its incarnation, if it is on this host and not lost.
+    pub name: Option<u64>,
+}
+
+impl Peer {
+    /// The memory and offset of a shuttle, if `len` bytes fit it.
+    #[inline(always)]
+    fn locate(&self, shuttle: Shuttle, len: usize) -> Option<(&Mapping, usize)> {
+        let (memory, geometry) = match shuttle.is_in_our_ring() {
+            true => self.outbound.as_ref()?.ring.parts(),
+            false => self.inbound.as_ref()?.ring.parts(),
+        };
+        Some((memory, geometry.shuttle(shuttle.index(), len)?))
+    }
+
+    /// Returns false if there is no room, or no outbound ring.
+    #[inline(always)]
+    pub fn push(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        let mut fill = Some(fill);
+        let is_shuttled = len > INLINE_BYTES && self.push_in_shuttle(len, &mut fill);
+        let Some(outbound) = &mut self.outbound else { return false };
+        let is_sent = is_shuttled || fill.is_some_and(|fill| outbound.ring.push(len, fill));
+        outbound.is_blocked = !is_sent;
+        if outbound.ring.take_doorbell_request() {
+            socket::ring_doorbell(&outbound.socket);
+        }
+        is_sent
+    }
+
+    #[inline(always)]
+    fn push_in_shuttle(&mut self, len: usize, fill: &mut Option<impl FnOnce(&mut [u8])>) -> bool {
+        let has_cell = self.outbound.as_mut().is_some_and(|outbound| outbound.ring.claim_cell());
+        let Some(shuttle) = self.dock.top().filter(|_| has_cell) else { return false };
+        let Some((memory, offset)) = self.locate(shuttle, len) else { return false };
+        let Some(fill) = fill.take() else { return false };
+        // SAFETY: `locate` checked the range, and this side holds the shuttle.
+        unsafe { memory.write(offset, len, fill) };
+        self.dock.depart(shuttle);
+        self.outbound
+            .as_mut()
+            .is_some_and(|outbound| outbound.ring.push_shuttle(shuttle.name(), len))
+    }
+
+    /// Shows `read` the next frame in place.
+    #[inline(always)]
+    pub fn pop<R>(&mut self, mut read: impl FnMut(&[u8]) -> R) -> Popped<R> {
+        let Some(inbound) = &mut self.inbound else { return Popped::Empty };
+        let popped = inbound.ring.pop(&mut read);
+        if !matches!(popped, Popped::Empty) && inbound.ring.report() {
+            socket::ring_doorbell(&inbound.socket);
+        }
+        let Popped::Shuttle { name, len } = popped else { return popped };
+        let shuttle = Shuttle::from_peer(name).filter(|&shuttle| self.dock.arrive(shuttle));
+        let Some((memory, offset)) = shuttle.and_then(|shuttle| self.locate(shuttle, len)) else {
+            return Popped::Corrupt;
+        };
+        memory.claim_short(offset, len);
+        // SAFETY: `locate` checked the range, and this side holds the shuttle now.
+        Popped::Frame(unsafe { memory.read(offset, len, read) })
+    }
+}
