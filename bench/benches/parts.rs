@@ -6,9 +6,9 @@ use std::hint::black_box;
 use std::os::fd::AsFd;
 use unisono::matching::{Key, Pattern, Posted, Unexpected};
 use unisono::{Any, Rank, Tag};
-use unisono_drivers::memory::Mapping;
+use unisono_drivers::memory::{Mapping, Memory};
 use unisono_drivers::seal::{Party, Seal};
-use unisono_drivers::shm::ring::{Consumer, Geometry, Producer};
+use unisono_drivers::shm::ring::{Consumer, Geometry, Popped, Producer};
 use unisono_uapi::control::JobKey;
 use unisono_uapi::packet::HEADER_BYTES;
 
@@ -27,7 +27,14 @@ fn rings(criterion: &mut Criterion) {
             |bench| {
                 bench.iter(|| {
                     assert!(producer.push(len, |frame| frame.copy_from_slice(black_box(&from))));
-                    consumer.pop(|frame| black_box(&mut to).copy_from_slice(frame));
+                    let Popped::Frame { offset, len } = consumer.pop() else { unreachable!() };
+                    // SAFETY: the ring gave the range, and it is not yet reported.
+                    unsafe {
+                        consumer
+                            .parts()
+                            .0
+                            .read(offset, len, |frame| black_box(&mut to).copy_from_slice(frame))
+                    };
                     consumer.report()
                 });
             },

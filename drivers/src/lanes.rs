@@ -3,7 +3,7 @@
 use crate::net::NetLink;
 use crate::reliable::Reliable;
 use crate::shm::{Segment, Shm};
-use crate::{Flow, Flush, Loss, Nanos, Refusal, Sink, Transport};
+use crate::{Flush, Nanos, Refusal, Sink, Transport};
 use std::io;
 use std::os::fd::RawFd;
 use unisono_uapi::Rank;
@@ -50,28 +50,6 @@ impl Lanes {
     }
 }
 
-/// Notes whether its sink has asked to stop.
-struct Watched<'a, S> {
-    sink: &'a mut S,
-    flow: Flow,
-}
-
-impl<S: Sink> Sink for Watched<'_, S> {
-    #[inline]
-    fn frame(&mut self, peer: Rank, frame: &[u8]) -> Flow {
-        self.flow = self.sink.frame(peer, frame);
-        self.flow
-    }
-
-    fn segment(&mut self, segment: Segment) {
-        self.sink.segment(segment);
-    }
-
-    fn lost(&mut self, peer: Rank, loss: Loss) {
-        self.sink.lost(peer, loss);
-    }
-}
-
 impl Transport for Lanes {
     #[inline(always)]
     fn frame_limit(&self, peer: Rank) -> usize {
@@ -110,24 +88,16 @@ impl Transport for Lanes {
         self.net().is_some_and(Reliable::wants_poll)
     }
 
-    #[inline]
-    fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        let Some(net) = &mut self.net else { return self.shm.poll(sink) };
-        let mut sink = Watched { sink, flow: Flow::Continue };
-        let mut any = false;
-        for _ in 0..2 {
-            self.is_nets_turn ^= true;
-            any |= if self.is_nets_turn { net.poll(&mut sink) } else { self.shm.poll(&mut sink) };
-            if sink.flow == Flow::Stop {
-                break;
-            }
-        }
-        any
-    }
-
     #[inline(always)]
-    fn poll_peer(&mut self, peer: Rank, sink: &mut impl Sink) -> bool {
-        on_lane!(self, peer, [&mut] lane => lane.poll_peer(peer, sink))
+    fn poll(&mut self, from: Option<Rank>, sink: &mut impl Sink) -> Option<(Rank, &[u8])> {
+        let Some(net) = &mut self.net else { return self.shm.poll(from, sink) };
+        self.is_nets_turn ^= true;
+        match from {
+            Some(peer) if self.is_remote[peer.index()] => net.poll(from, sink),
+            Some(_) => self.shm.poll(from, sink),
+            None if self.is_nets_turn => net.poll(None, sink).or_else(|| self.shm.poll(None, sink)),
+            None => self.shm.poll(None, sink).or_else(|| net.poll(None, sink)),
+        }
     }
 
     fn attend(&mut self, sink: &mut impl Sink) {

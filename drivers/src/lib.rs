@@ -19,7 +19,7 @@ pub mod xdp;
 
 pub use bytes::AlignedBytes;
 pub use link::Link;
-pub use transport::{Flow, Flush, Loss, Refusal, Sink, Transport};
+pub use transport::{Flush, Loss, Refusal, Sink, Transport};
 
 /// A time or a span, in nanoseconds.
 pub type Nanos = u64;

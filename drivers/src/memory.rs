@@ -7,6 +7,9 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, Ordering};
 
+/// The longest range that is claimed line by line.
+pub const SHORT_BYTES: usize = 2048 + 64;
+
 /// What a ring needs of its memory. The model checker supplies its own.
 ///
 /// Every offset must lie within the memory, and a word's must be a multiple of 4.
@@ -41,7 +44,7 @@ pub trait Memory {
     /// Claims each line of a short range. A long one is better left to the copy, which streams.
     #[inline(always)]
     fn claim_short(&self, offset: usize, len: usize) {
-        if len <= 2048 {
+        if len <= SHORT_BYTES {
             (offset & !63..offset + len).step_by(64).for_each(|line| self.claim(line));
         }
     }

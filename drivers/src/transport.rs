@@ -24,15 +24,6 @@ pub enum Loss {
     Broken(String),
 }
 
-/// Whether a poll should go on after a frame.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Flow {
-    /// Yield further frames.
-    Continue,
-    /// Leave further frames for the next poll.
-    Stop,
-}
-
 /// What a flush may keep back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flush {
@@ -42,10 +33,10 @@ pub enum Flush {
     UnlessBurst,
 }
 
-/// Takes what a transport yields.
+/// Takes what a transport yields apart from a poll's frame.
 pub trait Sink {
-    /// The next frame from `peer`, aligned to 8 bytes.
-    fn frame(&mut self, peer: Rank, frame: &[u8]) -> Flow;
+    /// A frame that was still waiting when a peer was lost or forgotten.
+    fn frame(&mut self, peer: Rank, frame: &[u8]);
 
     /// A segment that a peer has shared, before any frame sent after the sharing.
     fn segment(&mut self, _segment: Segment) {}
@@ -87,17 +78,12 @@ pub trait Transport {
         false
     }
 
-    /// Yields a bounded number of frames. Returns whether anything arrived.
-    fn poll(&mut self, sink: &mut impl Sink) -> bool;
-
-    /// Like [`poll`](Self::poll), but free to look at `peer` alone.
-    #[inline]
-    fn poll_peer(&mut self, _peer: Rank, sink: &mut impl Sink) -> bool {
-        self.poll(sink)
-    }
+    /// Lends the next frame, aligned to 8 bytes, until the next call. With `from` it is free to
+    /// look at that peer alone. Only segments go to `sink`.
+    fn poll(&mut self, from: Option<Rank>, sink: &mut impl Sink) -> Option<(Rank, &[u8])>;
 
     /// Does what is too slow for every poll: new contacts, lost peers, timers. Call it every few
-    /// tens of microseconds while polling, and after a sleep. It ignores [`Flow::Stop`].
+    /// tens of microseconds while polling, and after a sleep.
     fn attend(&mut self, sink: &mut impl Sink);
 
     /// The descriptors to sleep on. They stay the same for the transport's life.

@@ -10,7 +10,7 @@ use unisono_drivers::net::{NetLink, Port, Reach};
 use unisono_drivers::reliable::{Identity, Reliable};
 use unisono_drivers::shm::{Listener, Shm};
 use unisono_drivers::sim::{Faults, Network};
-use unisono_drivers::{Flow, Flush, Loss, Refusal, Sink, Transport, random, unix};
+use unisono_drivers::{Flush, Loss, Refusal, Sink, Transport, random, unix};
 use unisono_uapi::Rank;
 use unisono_uapi::control::JobKey;
 
@@ -21,14 +21,14 @@ const B: Rank = Rank(1);
 struct Inbox {
     frames: Vec<Vec<u8>>,
     losses: Vec<(Rank, Loss)>,
-    stops: bool,
+    /// Whether it takes one frame a turn, and not all that wait.
+    is_slow: bool,
 }
 
 impl Sink for Inbox {
-    fn frame(&mut self, _peer: Rank, frame: &[u8]) -> Flow {
+    fn frame(&mut self, _peer: Rank, frame: &[u8]) {
         assert!(frame.as_ptr().addr().is_multiple_of(8));
         self.frames.push(frame.to_vec());
-        if self.stops { Flow::Stop } else { Flow::Continue }
     }
 
     fn lost(&mut self, peer: Rank, loss: Loss) {
@@ -64,7 +64,12 @@ impl<T: Transport> Bench<T> {
             for (end, inbox) in [(&mut self.a, &mut self.at_a), (&mut self.b, &mut self.at_b)] {
                 end.flush(Flush::All);
                 end.attend(inbox);
-                end.poll(inbox);
+                while let Some((peer, frame)) = end.poll(None, inbox) {
+                    inbox.frame(peer, frame);
+                    if inbox.is_slow {
+                        break;
+                    }
+                }
             }
             self.network.iter().for_each(|network| network.advance(5_000));
         }
@@ -95,20 +100,15 @@ impl<T: Transport> Bench<T> {
         assert!(std::mem::take(&mut self.at_b.frames) == frames);
     }
 
-    fn it_says_full_rather_than_queueing_and_stops_when_told(&mut self) {
+    fn it_says_full_rather_than_queueing(&mut self) {
         let numbered = |number: u64| number.to_le_bytes().repeat(8);
         let taken = (0..1_000_000)
             .take_while(|&number| send(&mut self.a, B, &numbered(number)).is_ok())
             .count();
         assert_eq!(send(&mut self.a, B, &numbered(0)), Err(Refusal::Full));
-        self.at_b.stops = true;
-        let mut before = 0;
-        self.run_until(|bench| {
-            let count = bench.at_b.frames.len();
-            assert!(count <= std::mem::replace(&mut before, count) + 1);
-            count == taken && bench.a.is_settled()
-        });
-        self.at_b.stops = false;
+        self.at_b.is_slow = true;
+        self.run_until(|bench| bench.at_b.frames.len() == taken && bench.a.is_settled());
+        self.at_b.is_slow = false;
         assert!(self.at_b.frames.drain(..).eq((0..taken as u64).map(numbered)));
     }
 
@@ -144,7 +144,7 @@ impl<T: Transport> Bench<T> {
     }
 
     fn forgetting_a_peer_yields_its_last_frames_and_refuses_more(&mut self) {
-        self.at_b.stops = true;
+        self.at_b.is_slow = true;
         (0..3).for_each(|number| send(&mut self.a, B, &[number]).unwrap());
         self.run_until(|bench| !bench.at_b.frames.is_empty());
         self.b.forget(A, &mut self.at_b);
@@ -154,7 +154,7 @@ impl<T: Transport> Bench<T> {
 
     fn conform(mut self) -> Self {
         self.frames_of_every_size_arrive_once_and_in_order_both_ways();
-        self.it_says_full_rather_than_queueing_and_stops_when_told();
+        self.it_says_full_rather_than_queueing();
         self.a_panic_while_filling_sends_nothing();
         self.a_lone_frame_leaves_at_once_and_wakes_a_sleeper();
         assert_eq!((&self.at_a.losses, &self.at_b.losses), (&vec![], &vec![]));

@@ -2,7 +2,7 @@
 
 use unisono_drivers::reliable::Reliable;
 use unisono_drivers::sim::{Faults, Network, SimLink};
-use unisono_drivers::{Flow, Flush, Loss, Nanos, Sink, Transport};
+use unisono_drivers::{Flush, Loss, Nanos, Sink, Transport};
 use unisono_uapi::Rank;
 
 const A: Rank = Rank(0);
@@ -13,10 +13,17 @@ const CLEAN: Faults =
 
 struct Count(usize);
 
+impl Count {
+    fn take_from(&mut self, end: &mut impl Transport) {
+        while end.poll(None, self).is_some() {
+            self.0 += 1;
+        }
+    }
+}
+
 impl Sink for Count {
-    fn frame(&mut self, _peer: Rank, _frame: &[u8]) -> Flow {
+    fn frame(&mut self, _peer: Rank, _frame: &[u8]) {
         self.0 += 1;
-        Flow::Continue
     }
 
     fn lost(&mut self, peer: Rank, loss: Loss) {
@@ -53,7 +60,7 @@ impl Pair {
             for (end, count) in self.ends.iter_mut().zip(&mut self.received) {
                 end.flush(Flush::All);
                 end.attend(count);
-                end.poll(count);
+                count.take_from(end);
             }
         }
     }
@@ -88,7 +95,7 @@ fn a_burst_is_coalesced_and_spaced_sends_are_not() {
         for _ in 0..1000 {
             assert!(pair.send(A, 24));
             pair.network.advance(gap);
-            pair.ends[1].poll(&mut pair.received[1]);
+            pair.received[1].take_from(&mut pair.ends[1]);
             assert!(gap < 10_000 || !pair.ends[0].is_holding());
         }
         pair.run_for(100_000);

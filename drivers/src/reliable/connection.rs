@@ -40,7 +40,9 @@ impl Packer {
         let sack_at = HEADER_BYTES + what.records.len();
         link.send(self.peer, sack_at + words * 8 + self.seal.trailer_bytes(), |packet| {
             packet[..HEADER_BYTES].copy_from_slice(header.as_bytes());
-            packet[HEADER_BYTES..sack_at].copy_from_slice(what.records);
+            if !what.records.is_empty() {
+                packet[HEADER_BYTES..sack_at].copy_from_slice(what.records);
+            }
             for (room, word) in packet[sack_at..].chunks_exact_mut(8).zip(&sack[..words]) {
                 room.copy_from_slice(&word.to_le_bytes());
             }

@@ -10,11 +10,12 @@ mod outflow;
 mod path;
 mod pool;
 
-use crate::{Flow, Flush, Link, Nanos, Refusal, Sink, Transport};
+use crate::{Flush, Link, Nanos, Refusal, Sink, Transport};
 use connection::Connection;
 use inflow::Arrival;
 use pool::{Filled, Pool};
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::os::fd::RawFd;
 use unisono_uapi::control::JobKey;
 use unisono_uapi::packet::*;
@@ -25,7 +26,7 @@ use zerocopy::FromBytes;
 const POLL_BATCH: usize = 64;
 /// Full segments that leave without waiting for a flush, so that the receiver can start.
 const SEND_BATCH: usize = 8;
-/// Idle polls between readings of the clock.
+/// Polls between readings of the clock.
 const POLLS_PER_TICK: u32 = 16;
 /// After this long without a tick, acknowledgements may have lain unread.
 const AWAY: Nanos = 200_000;
@@ -113,7 +114,7 @@ pub struct Reliable<L> {
     /// No connection's timer is due before this.
     next_deadline: Nanos,
     last_tick: Nanos,
-    idle_polls: u32,
+    polls_since_tick: u32,
     /// Counts the times that the caller turned from sending to waiting.
     epoch: u64,
     has_new_frames: bool,
@@ -136,7 +137,7 @@ impl<L: Link> Reliable<L> {
             undelivered: VecDeque::new(),
             pool: Pool::new(datagram_limit),
             next_deadline: Nanos::MAX,
-            idle_polls: 0,
+            polls_since_tick: 0,
             epoch: 1,
             has_new_frames: false,
             is_holding: false,
@@ -201,7 +202,7 @@ impl<L: Link> Reliable<L> {
         } else {
             self.changed.clear();
         }
-        (self.is_ack_urgent, self.idle_polls) = (false, 0);
+        (self.is_ack_urgent, self.polls_since_tick) = (false, 0);
         if self.counters.packets_sent != sent_before {
             self.link.flush();
         }
@@ -223,12 +224,17 @@ impl<L: Link> Reliable<L> {
             self.link.attend();
         }
         if is_timer_due || is_filling {
-            (0..POLL_BATCH)
-                .take_while(|_| self.undelivered.len() < POLL_BATCH && self.receive())
-                .count();
-            self.wants_poll |= !self.undelivered.is_empty();
+            self.take_in();
         }
         self.tick(false);
+    }
+
+    /// Reads ahead for the sake of acknowledgements. Frames wait for the next poll.
+    fn take_in(&mut self) {
+        (0..POLL_BATCH)
+            .take_while(|_| self.undelivered.len() < POLL_BATCH && self.receive())
+            .count();
+        self.wants_poll |= self.has_undelivered();
     }
 
     /// Takes one datagram from the link. Returns false if there is none.
@@ -306,28 +312,42 @@ impl<L: Link> Reliable<L> {
         None
     }
 
-    /// Yields the frames of opened packets.
+    /// Moves on to the next frame of the opened packets, and returns its sender and place in the
+    /// first of them.
+    #[inline(always)]
+    fn advance(&mut self) -> Option<(Rank, Range<usize>)> {
+        loop {
+            let Undelivered { peer, packet, at } = self.undelivered.front_mut()?;
+            if let Some((frame, rest)) = split_record(&packet.bytes[*at..packet.len]) {
+                let start = std::mem::replace(at, packet.len - rest.len()) + RECORD_PREFIX;
+                return Some((*peer, start..start + frame.len()));
+            }
+            self.counters.malformed += u64::from(*at < packet.len);
+            self.pool.give(self.undelivered.pop_front()?.packet.bytes);
+        }
+    }
+
     #[inline]
-    fn deliver(&mut self, sink: &mut impl Sink) -> Flow {
-        while let Some(Undelivered { peer, packet, at }) = self.undelivered.front_mut() {
-            let mut flow = Flow::Continue;
-            while *at < packet.len && flow == Flow::Continue {
-                let Some((frame, rest)) = split_record(&packet.bytes[*at..packet.len]) else {
-                    self.counters.malformed += 1;
-                    *at = packet.len;
-                    break;
-                };
-                *at = packet.len - rest.len();
-                flow = sink.frame(*peer, frame);
+    fn has_undelivered(&self) -> bool {
+        self.undelivered.back().is_some_and(|last| last.at < last.packet.len)
+    }
+
+    /// Receives until there is a frame to deliver, or no datagram.
+    #[inline]
+    fn refill(&mut self) {
+        for _ in 0..POLL_BATCH {
+            let has_come = self.receive();
+            self.polls_since_tick += 1;
+            if self.is_ack_urgent
+                || self.polls_since_tick >= POLLS_PER_TICK && !self.has_undelivered()
+                || !has_come && !self.changed.is_empty()
+            {
+                self.tick(false);
             }
-            if let Some(done) = self.undelivered.pop_front_if(|it| it.at == it.packet.len) {
-                self.pool.give(done.packet.bytes);
-            }
-            if flow == Flow::Stop {
-                return Flow::Stop;
+            if !has_come || self.has_undelivered() {
+                return;
             }
         }
-        Flow::Continue
     }
 }
 
@@ -401,31 +421,19 @@ impl<L: Link> Transport for Reliable<L> {
     }
 
     #[inline]
-    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+    fn poll(&mut self, _from: Option<Rank>, _sink: &mut impl Sink) -> Option<(Rank, &[u8])> {
         self.wants_poll = false;
-        let mut any = !self.undelivered.is_empty();
-        for _ in 0..POLL_BATCH {
-            if self.deliver(sink) == Flow::Stop {
-                if self.is_ack_urgent {
-                    self.tick(false);
-                }
-                return true;
-            }
-            if !self.receive() {
-                break;
-            }
-            any = true;
-        }
-        self.idle_polls += 1;
-        if any || !self.changed.is_empty() || self.idle_polls >= POLLS_PER_TICK {
-            self.tick(false);
-        }
-        any
+        let (peer, place) = self.advance().or_else(|| {
+            self.refill();
+            self.advance()
+        })?;
+        Some((peer, &self.undelivered.front()?.packet.bytes[place]))
     }
 
     fn attend(&mut self, _sink: &mut impl Sink) {
         self.link.attend();
-        self.idle_polls = POLLS_PER_TICK;
+        self.take_in();
+        self.tick(false);
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
@@ -434,7 +442,7 @@ impl<L: Link> Transport for Reliable<L> {
 
     fn arm(&mut self) -> Option<Nanos> {
         self.flush(Flush::All);
-        if !self.undelivered.is_empty() || self.receive() {
+        if self.has_undelivered() || self.receive() {
             return Some(0);
         }
         self.link.arm();
@@ -459,7 +467,9 @@ impl<L: Link> Transport for Reliable<L> {
         // A rank that was killed had no time to wait for acknowledgements.
         self.link.attend();
         (0..4 * WINDOW).take_while(|_| self.receive()).count();
-        while self.deliver(sink) == Flow::Stop {}
+        while let Some((peer, place)) = self.advance() {
+            sink.frame(peer, &self.undelivered[0].packet.bytes[place]);
+        }
         self.slots[peer.index()] = Slot::Forgotten;
         self.open.retain(|&other| other != peer);
     }

@@ -11,18 +11,18 @@ mod socket;
 pub use heap::Heap;
 pub use segment::{Block, Segment};
 
-use crate::{Doing, Flow, Loss, Nanos, Refusal, Sink, Transport, unix};
+use crate::{Doing, Loss, Nanos, Refusal, Sink, Transport, unix};
 use foldhash::HashMap;
-use peer::{Inbound, Outbound, Peer};
-use ring::{Geometry, Popped};
+use peer::{Inbound, Outbound, Peer, Taken};
+use ring::Geometry;
 use rustix::event::epoll;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use unisono_uapi::Rank;
 use unisono_uapi::frame::BEGIN_OFFSET;
 
-/// Frames taken from one peer in one poll, so that no peer starves the others.
-const POLL_BATCH: u32 = 64;
+/// Frames taken from one peer in a row, so that no peer starves the others.
+const LONGEST_RUN: u32 = 64;
 /// A sleeper looks again this soon after asking for the doorbell; see `ring::take_flag`.
 const FIRST_SLEEP: Nanos = 1_000_000;
 const LONGEST_SLEEP: Nanos = 1_000_000_000;
@@ -47,6 +47,8 @@ pub struct Shm {
     senders: Vec<Rank>,
     /// Where in `senders` the next poll starts.
     turn: usize,
+    /// Frames taken in this turn.
+    run: u32,
     geometry: Geometry,
     rank: Rank,
     job: u64,
@@ -75,6 +77,7 @@ impl Shm {
             peers: names.iter().map(|&name| Peer { name, ..Peer::default() }).collect(),
             senders: Vec::new(),
             turn: 0,
+            run: 0,
             geometry: geometry_for(names.iter().flatten().count()),
             rank,
             job,
@@ -87,27 +90,50 @@ impl Shm {
         })
     }
 
-    /// Yields up to `most` frames. Returns `None` if there was none, else the last verdict.
+    /// The next frame from `peer`, which is valid until the transport is next used.
     #[inline(always)]
-    fn drain(&mut self, peer: Rank, most: u32, sink: &mut impl Sink) -> Option<Flow> {
-        let mut verdict = None;
-        for _ in 0..most {
-            let popped = self.peers[peer.index()].pop(
-                #[inline(always)]
-                |frame| sink.frame(peer, frame),
-            );
-            match popped {
-                Popped::Empty => break,
-                Popped::Frame(Flow::Stop) => return Some(Flow::Stop),
-                Popped::Frame(Flow::Continue) => {}
-                Popped::Mark => self.read_inbound_mail(peer, sink),
-                Popped::Shuttle { .. } | Popped::Corrupt => {
-                    self.break_off(peer, "its ring holds an impossible frame")
-                }
-            }
-            verdict = Some(Flow::Continue);
+    fn take(&mut self, peer: Rank, sink: &mut impl Sink) -> Option<*const [u8]> {
+        match self.peers[peer.index()].pop() {
+            Taken::Nothing => None,
+            Taken::Frame(frame) => Some(frame),
+            other => self.take_after(other, peer, sink),
         }
-        verdict
+    }
+
+    #[cold]
+    fn take_after(
+        &mut self,
+        mut taken: Taken,
+        peer: Rank,
+        sink: &mut impl Sink,
+    ) -> Option<*const [u8]> {
+        for _ in 0..self.geometry.cells() {
+            match taken {
+                Taken::Nothing => return None,
+                Taken::Frame(frame) => return Some(frame),
+                Taken::Mark => self.read_inbound_mail(peer, sink),
+                Taken::Corrupt => break,
+            }
+            taken = self.peers[peer.index()].pop();
+        }
+        self.break_off(peer, "its ring holds an impossible frame");
+        None
+    }
+
+    /// The next frame from anyone. A sender keeps its turn for a run of frames.
+    #[inline]
+    fn take_any(&mut self, sink: &mut impl Sink) -> Option<(Rank, *const [u8])> {
+        for _ in 0..self.senders.len() {
+            let (peer, turn) =
+                self.senders.get(self.turn).map_or((self.senders[0], 0), |&peer| (peer, self.turn));
+            let frame = self.take(peer, sink);
+            self.run = if frame.is_some() { (self.run + 1) % LONGEST_RUN } else { 0 };
+            self.turn = turn + usize::from(self.run == 0);
+            if let Some(frame) = frame {
+                return Some((peer, frame));
+            }
+        }
+        None
     }
 
     /// Stops reading from `peer` at once.
@@ -143,7 +169,7 @@ impl Transport for Shm {
     #[inline]
     fn best_frame(&self, _peer: Rank, len: usize) -> usize {
         let payload = match len {
-            ..=0x8000 => 8 << 10,
+            ..=0x4000 => 8 << 10,
             ..=0x2_0000 => 16 << 10,
             ..=0x20_0000 => 32 << 10,
             _ => 64 << 10,
@@ -162,22 +188,14 @@ impl Transport for Shm {
         if self.peers[peer.index()].push(len, fill) { Ok(()) } else { Err(Refusal::Full) }
     }
 
-    #[inline]
-    fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        let mut any = false;
-        for _ in 0..self.senders.len() {
-            self.turn = if self.turn + 1 < self.senders.len() { self.turn + 1 } else { 0 };
-            match self.drain(self.senders[self.turn], POLL_BATCH, sink) {
-                Some(Flow::Stop) => return true,
-                verdict => any |= verdict.is_some(),
-            }
-        }
-        any
-    }
-
     #[inline(always)]
-    fn poll_peer(&mut self, peer: Rank, sink: &mut impl Sink) -> bool {
-        self.drain(peer, POLL_BATCH, sink).is_some()
+    fn poll(&mut self, from: Option<Rank>, sink: &mut impl Sink) -> Option<(Rank, &[u8])> {
+        let (peer, frame) = match from {
+            Some(peer) => (peer, self.take(peer, sink)?),
+            None => self.take_any(sink)?,
+        };
+        // SAFETY: the result borrows the transport, which so cannot be used meanwhile.
+        Some((peer, unsafe { &*frame }))
     }
 
     fn attend(&mut self, sink: &mut impl Sink) {
@@ -200,7 +218,8 @@ impl Transport for Shm {
         let mut has_work = !self.losses.is_empty();
         let mut asked_anew = false;
         for peer in &mut self.peers {
-            if let Some(inbound) = &peer.inbound {
+            if let Some(inbound) = &mut peer.inbound {
+                inbound.report();
                 asked_anew |= inbound.ring.request_doorbell(true);
                 has_work |= inbound.ring.is_ready();
             }
@@ -234,11 +253,10 @@ impl Transport for Shm {
     fn forget(&mut self, peer: Rank, sink: &mut impl Sink) {
         // Its last words may be in a ring that is still waiting at the listener.
         self.serve_sockets(sink);
-        let waiting = self.peers[peer.index()].inbound.as_ref().map_or(0, |i| i.ring.capacity());
-        for _ in 0..waiting {
-            if self.drain(peer, 1, sink).is_none() {
-                break;
-            }
+        for _ in 0..self.geometry.cells() {
+            let Some(frame) = self.take(peer, sink) else { break };
+            // SAFETY: the transport is not used meanwhile.
+            sink.frame(peer, unsafe { &*frame });
         }
         let gone = std::mem::take(&mut self.peers[peer.index()]);
         // A forked child may hold the sockets open, and so keep them in the set.

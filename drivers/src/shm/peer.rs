@@ -30,6 +30,16 @@ pub struct Inbound {
     pub pid: libc::pid_t,
 }
 
+impl Inbound {
+    /// Gives the room of the frames taken so far back to the peer.
+    #[inline(always)]
+    pub fn report(&mut self) {
+        if self.ring.report() {
+            socket::ring_doorbell(&self.socket);
+        }
+    }
+}
+
 /// Both rings have one geometry.
 #[derive(Debug, Default)]
 pub struct Peer {
@@ -67,7 +77,7 @@ impl Peer {
 
     #[inline(always)]
     fn push_in_shuttle(&mut self, len: usize, fill: &mut Option<impl FnOnce(&mut [u8])>) -> bool {
-        let has_cell = self.outbound.as_mut().is_some_and(|outbound| outbound.ring.claim_cell());
+        let has_cell = self.outbound.as_mut().is_some_and(|outbound| outbound.ring.claim_cell(len));
         let Some(shuttle) = self.dock.top().filter(|_| has_cell) else { return false };
         let Some((memory, offset)) = self.locate(shuttle, len) else { return false };
         let Some(fill) = fill.take() else { return false };
@@ -79,21 +89,37 @@ impl Peer {
             .is_some_and(|outbound| outbound.ring.push_shuttle(shuttle.name(), len))
     }
 
-    /// Shows `read` the next frame in place.
+    /// Takes the next cell, which ends the loan of the frame before.
     #[inline(always)]
-    pub fn pop<R>(&mut self, mut read: impl FnMut(&[u8]) -> R) -> Popped<R> {
-        let Some(inbound) = &mut self.inbound else { return Popped::Empty };
-        let popped = inbound.ring.pop(&mut read);
-        if !matches!(popped, Popped::Empty) && inbound.ring.report() {
-            socket::ring_doorbell(&inbound.socket);
-        }
-        let Popped::Shuttle { name, len } = popped else { return popped };
-        let shuttle = Shuttle::from_peer(name).filter(|&shuttle| self.dock.arrive(shuttle));
-        let Some((memory, offset)) = shuttle.and_then(|shuttle| self.locate(shuttle, len)) else {
-            return Popped::Corrupt;
+    pub fn pop(&mut self) -> Taken {
+        let Some(inbound) = &mut self.inbound else { return Taken::Nothing };
+        inbound.report();
+        let frame = |memory: &Mapping, offset, len| {
+            Taken::Frame(std::ptr::slice_from_raw_parts(memory.base().wrapping_add(offset), len))
         };
-        memory.claim_short(offset, len);
-        // SAFETY: `locate` checked the range, and this side holds the shuttle now.
-        Popped::Frame(unsafe { memory.read(offset, len, read) })
+        match inbound.ring.pop() {
+            Popped::Empty => Taken::Nothing,
+            Popped::Frame { offset, len } => frame(inbound.ring.parts().0, offset, len),
+            Popped::Shuttle { name, len } => {
+                let shuttle = Shuttle::from_peer(name).filter(|&shuttle| self.dock.arrive(shuttle));
+                let Some((memory, offset)) = shuttle.and_then(|shuttle| self.locate(shuttle, len))
+                else {
+                    return Taken::Corrupt;
+                };
+                memory.claim_short(offset, len);
+                frame(memory, offset, len)
+            }
+            Popped::Mark => Taken::Mark,
+            Popped::Corrupt => Taken::Corrupt,
+        }
     }
+}
+
+/// What [`Peer::pop`] found.
+pub enum Taken {
+    Nothing,
+    /// Valid until the peer is next used.
+    Frame(*const [u8]),
+    Mark,
+    Corrupt,
 }

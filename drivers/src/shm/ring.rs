@@ -3,7 +3,7 @@
 //! The consumer polls the very line that will hold the next short frame, so a hand-over moves
 //! one cache line. Cells never hold bulk data, so stale payload cannot pass for a stamp.
 
-use crate::memory::Memory;
+use crate::memory::{Memory, SHORT_BYTES};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use unisono_uapi::shm::*;
 
@@ -56,8 +56,8 @@ impl Geometry {
         (index < SHUTTLES && len <= self.shuttle_start(index + 1) - offset).then_some(offset)
     }
 
-    /// The largest frame. With at most a quarter of the data area consumed but unreported, and
-    /// one frame's worth skipped at the wrap, it always comes to fit.
+    /// The largest frame. With under a quarter of the data area consumed but unreported, and one
+    /// frame's worth skipped at the wrap, it always comes to fit.
     #[inline]
     pub fn frame_limit(self) -> usize {
         self.data_bytes as usize / 4 - DATA_SKEW
@@ -149,10 +149,13 @@ impl<M: Memory> Producer<M> {
     }
 
     /// Like [`has_cell`](Self::has_cell), and starts to take the cell from the consumer, which
-    /// then overlaps with writing the frame.
+    /// then overlaps with writing a frame of `len` bytes. During a long one the consumer would
+    /// take it back.
     #[inline]
-    pub fn claim_cell(&mut self) -> bool {
-        self.memory.claim(self.geometry.cell(self.next.cell));
+    pub fn claim_cell(&mut self, len: usize) -> bool {
+        if len <= SHORT_BYTES {
+            self.memory.claim(self.geometry.cell(self.next.cell));
+        }
         self.has_cell()
     }
 
@@ -269,11 +272,16 @@ unsafe fn set_flag(memory: &impl Memory, offset: usize, value: bool) -> bool {
 
 /// What [`Consumer::pop`] found.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Popped<R> {
+pub enum Popped {
     /// Nothing yet.
     Empty,
-    /// A frame, and what the reader made of it.
-    Frame(R),
+    /// A frame, which lies within the ring's memory.
+    Frame {
+        /// Where it starts.
+        offset: usize,
+        /// Its length.
+        len: usize,
+    },
     /// A shuttle with a frame, neither of them checked.
     Shuttle {
         /// The producer's name for it.
@@ -311,51 +319,37 @@ impl<M: Memory> Consumer<M> {
         (&self.memory, self.geometry)
     }
 
-    /// The number of cells, which is the most frames that can be waiting.
-    pub fn capacity(&self) -> u32 {
-        self.geometry.cells
-    }
-
     /// Whether there is something to pop.
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
-        self.distance_to_stamp() == 0
-    }
-
-    #[inline(always)]
-    fn distance_to_stamp(&self) -> u32 {
         // SAFETY: a cell's stamp. Pairs with the Release store in `Producer::publish`.
         let stamp = unsafe { self.memory.load(self.geometry.cell(self.next.cell), Acquire) };
-        stamp ^ self.next.cell.wrapping_add(1)
+        stamp == self.next.cell.wrapping_add(1)
     }
 
-    /// Shows `read` the next frame in place. The frame is consumed even if `read` panics.
+    /// Takes the next cell. A frame stays in place until the next [`report`](Self::report).
     #[inline(always)]
-    pub fn pop<R>(&mut self, read: impl FnOnce(&[u8]) -> R) -> Popped<R> {
-        let distance = self.distance_to_stamp();
-        if distance != 0 {
+    pub fn pop(&mut self) -> Popped {
+        if !self.is_ready() {
             return Popped::Empty;
         }
         let cell = self.geometry.cell(self.next.cell);
         // SAFETY: a cell's length, ordered by its stamp.
-        let word = unsafe { self.memory.load(cell + CELL_LEN, Relaxed) };
-        let len = word as usize;
+        let len = unsafe { self.memory.load(cell + CELL_LEN, Relaxed) } as usize;
         self.next.cell = self.next.cell.wrapping_add(1);
-        let offset = if len <= INLINE_BYTES {
-            cell + CELL_FRAME
-        } else if len <= self.geometry.frame_limit() {
+        if len <= INLINE_BYTES {
+            return Popped::Frame { offset: cell + CELL_FRAME, len };
+        }
+        if len <= self.geometry.frame_limit() {
             let offset;
             (offset, self.next.byte) = self.geometry.place(self.next.byte, len);
-            offset
-        } else {
-            return match (len >> SHUTTLE_SHIFT) as u8 {
-                0 => Popped::Corrupt,
-                u8::MAX => Popped::Mark,
-                name => Popped::Shuttle { name: name - 1, len: len & ((1 << SHUTTLE_SHIFT) - 1) },
-            };
-        };
-        // SAFETY: the geometry keeps the range inside the ring, and it is not yet reported.
-        Popped::Frame(unsafe { self.memory.read(offset, len, read) })
+            return Popped::Frame { offset, len };
+        }
+        match (len >> SHUTTLE_SHIFT) as u8 {
+            0 => Popped::Corrupt,
+            u8::MAX => Popped::Mark,
+            name => Popped::Shuttle { name: name - 1, len: len & ((1 << SHUTTLE_SHIFT) - 1) },
+        }
     }
 
     /// Gives consumed room back, a quarter of the ring at a time so that the counters' line
@@ -397,6 +391,12 @@ mod tests {
     use crate::memory::{Mapping, model::Model};
     use std::os::fd::AsFd;
 
+    fn pop_copy(consumer: &mut Consumer<impl Memory>) -> Option<Vec<u8>> {
+        let Popped::Frame { offset, len } = consumer.pop() else { return None };
+        // SAFETY: the ring gave the range, and it is not yet reported.
+        Some(unsafe { consumer.memory.read(offset, len, <[u8]>::to_vec) })
+    }
+
     fn check_under_loom(cells: u32, lens: &'static [usize]) {
         let mut checker = loom::model::Builder::new();
         checker.preemption_bound = Some(3);
@@ -417,10 +417,10 @@ mod tests {
                 }
             });
             for (i, &len) in lens.iter().enumerate() {
-                let check = |frame: &[u8]| assert_eq!(frame, vec![i as u8 + 1; len]);
-                while consumer.pop(check) == Popped::Empty {
+                while !consumer.is_ready() {
                     loom::thread::yield_now();
                 }
+                assert_eq!(pop_copy(&mut consumer), Some(vec![i as u8 + 1; len]));
                 consumer.report();
             }
             writer.join().unwrap();
@@ -465,8 +465,7 @@ mod tests {
                     assert!(!waiting.is_empty(), "an empty ring refused a frame");
                 }
             } else {
-                let expected = waiting.pop_front().map_or(Popped::Empty, Popped::Frame);
-                assert_eq!(consumer.pop(<[u8]>::to_vec), expected);
+                assert_eq!(pop_copy(&mut consumer), waiting.pop_front());
                 consumer.report();
             }
         }
@@ -477,6 +476,6 @@ mod tests {
         let geometry = Geometry::new(16, 4096).unwrap();
         let (mut producer, mut consumer) = mapped(geometry);
         producer.publish(geometry.frame_limit() as u32 + 1);
-        assert_eq!(consumer.pop(|_| ()), Popped::Corrupt);
+        assert_eq!(consumer.pop(), Popped::Corrupt);
     }
 }

@@ -148,7 +148,8 @@ impl Visit<'_> {
                 }
             },
         );
-        found.unwrap_or(Err(Error::TimedOut))
+        let Some(found) = found else { return Err(Error::TimedOut) };
+        found
     }
 
     /// Waits until a message that `pattern` accepts is in the unexpected queue.

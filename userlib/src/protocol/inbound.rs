@@ -8,7 +8,7 @@ use super::waiting::{Body, Claimed, NO_BODY, Waiting};
 use crate::Gone;
 use crate::matching::Key;
 use unisono_drivers::shm::{Block, Segment};
-use unisono_drivers::{AlignedBytes, Flow, Loss, Sink};
+use unisono_drivers::{AlignedBytes, Loss, Sink};
 use unisono_uapi::Rank;
 use unisono_uapi::frame::*;
 use zerocopy::FromBytes;
@@ -35,13 +35,12 @@ pub fn key_of(rank: Rank, envelope: Envelope) -> Key {
 
 impl Sink for Core {
     #[inline(never)]
-    fn frame(&mut self, rank: Rank, frame: &[u8]) -> Flow {
+    fn frame(&mut self, rank: Rank, frame: &[u8]) {
         if self.peers[rank.index()].gone.is_none()
             && let Err(fault) = self.on_frame(rank, frame)
         {
             self.broken(rank, fault);
         }
-        Flow::Continue
     }
 
     fn segment(&mut self, segment: Segment) {

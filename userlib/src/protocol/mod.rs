@@ -29,10 +29,13 @@ use slab::Slab;
 use std::cell::Cell;
 use std::collections::VecDeque;
 use unisono_drivers::shm::{Block, Heap};
-use unisono_drivers::{Flush, Transport};
+use unisono_drivers::{Flush, Sink, Transport};
 use unisono_uapi::Rank;
 use unisono_uapi::frame::PAYLOAD_OFFSET;
 use waiting::{Bodies, Waiting};
+
+/// Frames taken in before what is due is sent.
+const FRAMES_PER_POLL: usize = 256;
 
 /// The protocol's state and the transport that it runs on.
 #[derive(Debug)]
@@ -121,7 +124,22 @@ impl<T: Transport> Engine<T> {
     /// Takes in frames from every peer and sends what is due. Returns whether anything moved.
     #[inline(never)]
     pub fn progress(&mut self, how: Flush) -> bool {
-        self.transport.poll(&mut self.core) | self.pump(how)
+        self.take_frames(None, |_| false) | self.pump(how)
+    }
+
+    /// Takes in a bounded number of frames, until `is_enough`. Returns whether there was any.
+    #[inline(always)]
+    fn take_frames(&mut self, from: Option<Rank>, is_enough: impl Fn(&Core) -> bool) -> bool {
+        for taken in 0..FRAMES_PER_POLL {
+            let Some((rank, frame)) = self.transport.poll(from, &mut self.core) else {
+                return taken > 0;
+            };
+            self.core.frame(rank, frame);
+            if is_enough(&self.core) {
+                break;
+            }
+        }
+        true
     }
 
     /// Does the transport's slow chores.

@@ -105,7 +105,8 @@ pub fn copy(to: &mut [u8], from: &[u8]) {
     if (8..=16).contains(&len) {
         to[..8].copy_from_slice(&from[..8]);
         to[len - 8..len].copy_from_slice(&from[len - 8..]);
-    } else {
+    } else if len > 0 {
+        // An empty slice points at no page, and `memcpy`'s masked load would trap to microcode.
         to.copy_from_slice(from);
     }
 }

@@ -126,8 +126,10 @@ impl<T: Transport> Engine<T> {
         let fill = |frame: &mut [u8]| {
             let (header, payload) = frame.split_at_mut(frame_len - piece.len());
             header[..size_of::<Offer>()].copy_from_slice(offer.as_bytes());
-            header[size_of::<Offer>()..].fill(0);
-            payload.copy_from_slice(piece);
+            if !piece.is_empty() {
+                header[size_of::<Offer>()..BEGIN_OFFSET].fill(0);
+                payload.copy_from_slice(piece);
+            }
         };
         let is_sent = self.transport.send(key.peer, frame_len, fill).is_ok();
         if is_sent {

@@ -8,11 +8,10 @@ use super::waiting::{Body, Claimed};
 use super::{Core, Engine};
 use crate::Status;
 use crate::matching::{Key, Pattern, Slot};
-use unisono_drivers::shm::Segment;
-use unisono_drivers::{Flow, Flush, Loss, Sink, Transport};
+use unisono_drivers::{Flush, Sink, Transport};
 use unisono_uapi::Rank;
 use unisono_uapi::frame::{Envelope, Kind, Lead, credit_for};
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 /// What [`Engine::catch`] found.
 pub enum Caught<R> {
@@ -26,86 +25,9 @@ pub enum Caught<R> {
     Nothing(bool),
 }
 
-/// A sink that shows one receiver its short message where it lies, with no queue in between.
-struct Catcher<'a, F, R> {
-    core: &'a mut Core,
-    pattern: Pattern,
-    region: Region,
-    read: &'a mut F,
-    result: Option<R>,
-    begun: Option<OpId>,
-}
-
-impl<F: FnMut(Status, &[u8]) -> R, R> Sink for Catcher<'_, F, R> {
-    #[inline(always)]
-    fn frame(&mut self, rank: Rank, frame: &[u8]) -> Flow {
-        let core = &mut *self.core;
-        if let Ok((envelope, payload)) = Envelope::read_from_prefix(frame) {
-            let key = key_of(rank, envelope);
-            let peer = &mut core.peers[rank.index()];
-            if envelope.lead == Lead::new(Kind::Short, peer.next_in)
-                && peer.is_orderly
-                && self.pattern.accepts(key)
-                && self.region.holds(payload.len())
-                && (core.posted.is_empty() || core.posted.find(key).is_none())
-            {
-                peer.next_in = peer.next_in.wrapping_add(1);
-                core.return_credit(rank, credit_for(payload.len()));
-                self.result = Some((self.read)(key.status(payload.len()), payload));
-                return Flow::Stop;
-            }
-            if envelope.lead == Lead::new(Kind::Begin, peer.next_in)
-                && self.region.is_real()
-                && self.pattern.accepts(key)
-            {
-                self.begun = core.receive_beginning(key, self.pattern, self.region, frame);
-                return Flow::Stop;
-            }
-        }
-        core.frame(rank, frame);
-        // If that frame queued a match, no later one may overtake it.
-        if core.find(self.pattern).is_some() { Flow::Stop } else { Flow::Continue }
-    }
-
-    fn segment(&mut self, segment: Segment) {
-        self.core.segment(segment);
-    }
-
-    fn lost(&mut self, peer: Rank, loss: Loss) {
-        self.core.lost(peer, loss);
-    }
-}
-
-/// A sink that leaves later frames in the transport once an operation is done. They are cheaper
-/// to receive from there than from the unexpected queue.
-struct Awaiter<'a> {
-    core: &'a mut Core,
-    id: OpId,
-}
-
-impl Sink for Awaiter<'_> {
-    #[inline]
-    fn frame(&mut self, rank: Rank, frame: &[u8]) -> Flow {
-        self.core.frame(rank, frame);
-        if self.core.is_done(self.id) && self.core.posted.is_empty() {
-            Flow::Stop
-        } else {
-            Flow::Continue
-        }
-    }
-
-    fn segment(&mut self, segment: Segment) {
-        self.core.segment(segment);
-    }
-
-    fn lost(&mut self, peer: Rank, loss: Loss) {
-        self.core.lost(peer, loss);
-    }
-}
-
 impl<T: Transport> Engine<T> {
     /// Looks once for a message that `pattern` accepts. If the oldest is short and `region` holds
-    /// it, `read` may get it straight from the transport.
+    /// it, `read` may get it straight from the transport, with no queue in between.
     ///
     /// # Safety
     /// A [real](Region::is_real) region must be fit for [`start_receive`](Self::start_receive).
@@ -116,29 +38,44 @@ impl<T: Transport> Engine<T> {
         region: Region,
         read: &mut impl FnMut(Status, &[u8]) -> R,
     ) -> Caught<R> {
-        if let Some(slot) = self.core.find(pattern) {
+        let core = &mut self.core;
+        if let Some(slot) = core.find(pattern) {
             return Caught::Queued(slot);
         }
-        let source = pattern.source().filter(|_| self.core.ops.is_empty());
-        let mut catcher =
-            Catcher { core: &mut self.core, pattern, region, read, result: None, begun: None };
-        let has_moved = match source {
-            Some(peer) => self.transport.poll_peer(peer, &mut catcher),
-            None => poll_all(&mut self.transport, &mut catcher),
+        let from = pattern.source().filter(|_| core.ops.is_empty());
+        let Some((rank, frame)) = self.transport.poll(from, core) else {
+            return Caught::Nothing(self.pump(Flush::All));
         };
-        let Catcher { result, begun, .. } = catcher;
-        let has_moved = has_moved | self.pump(Flush::All);
-        match (result, begun) {
-            (Some(result), _) => Caught::Read(result),
-            (_, Some(id)) => Caught::Begun(id),
-            _ => self.core.find(pattern).map_or(Caught::Nothing(has_moved), Caught::Queued),
+        if let Ok((envelope, payload)) = Envelope::read_from_prefix(frame) {
+            let (key, peer) = (key_of(rank, envelope), &core.peers[rank.index()]);
+            if envelope.lead == Lead::new(Kind::Short, peer.next_in)
+                && peer.is_orderly
+                && pattern.accepts(key)
+                && region.holds(payload.len())
+                && (core.posted.is_empty() || !core.is_posted_for(key))
+            {
+                let peer = &mut core.peers[rank.index()];
+                peer.next_in = peer.next_in.wrapping_add(1);
+                core.return_credit(rank, credit_for(payload.len()));
+                let result = read(key.status(payload.len()), payload);
+                self.pump(Flush::All);
+                return Caught::Read(result);
+            }
+        }
+        let begun = core.take_for_waiter(rank, frame, pattern, region);
+        self.pump(Flush::All);
+        match begun {
+            Some(id) => Caught::Begun(id),
+            None => self.core.find(pattern).map_or(Caught::Nothing(true), Caught::Queued),
         }
     }
 
-    /// Makes progress for the sake of one operation. Returns whether anything moved.
+    /// Makes progress for the sake of one operation. Once no receive is posted, later frames stay
+    /// in the transport, where they are cheaper to receive from than in the unexpected queue.
     #[inline]
     pub fn progress_for(&mut self, id: OpId) -> bool {
-        self.transport.poll(&mut Awaiter { core: &mut self.core, id }) | self.pump(Flush::All)
+        self.take_frames(None, |core| core.posted.is_empty() && core.is_done(id))
+            | self.pump(Flush::All)
     }
 
     /// Starts a receive, whose source has been checked.
@@ -179,12 +116,6 @@ impl<T: Transport> Engine<T> {
     }
 }
 
-/// Out of line, so that the common case, one source, stays small.
-#[inline(never)]
-fn poll_all(transport: &mut impl Transport, sink: &mut impl Sink) -> bool {
-    transport.poll(sink)
-}
-
 impl Core {
     /// The oldest unexpected message that `pattern` accepts.
     #[inline(always)]
@@ -203,19 +134,29 @@ impl Core {
         self.ops.insert(Op::new(State::Assembling, key, region, None)) as OpId
     }
 
-    /// Takes in a frame that begins an eager message, with a receive posted for just that frame.
-    /// Returns the receive, unless an older one took the message.
     #[inline(never)]
-    fn receive_beginning(
+    fn is_posted_for(&mut self, key: Key) -> bool {
+        self.posted.find(key).is_some()
+    }
+
+    /// Takes in a frame while a caller waits. If it begins an eager message, a receive is posted
+    /// for just that frame, so that the first piece is not staged. Returns that receive, if it matched.
+    #[inline(never)]
+    fn take_for_waiter(
         &mut self,
-        key: Key,
+        rank: Rank,
+        frame: &[u8],
         pattern: Pattern,
         region: Region,
-        frame: &[u8],
     ) -> Option<OpId> {
+        let lead = Lead::new(Kind::Begin, self.peers[rank.index()].next_in);
+        if !region.is_real() || !frame.starts_with(lead.as_bytes()) {
+            self.frame(rank, frame);
+            return None;
+        }
         let id = self.add_receive(region);
         self.op(id).state = State::Posted(self.posted.push(pattern, id));
-        self.frame(key.peer, frame);
+        self.frame(rank, frame);
         if !matches!(self.op(id).state, State::Posted(_)) {
             return Some(id);
         }

@@ -14,7 +14,12 @@ impl<T: Transport> Engine<T> {
     /// The short path: sends `payload` as one frame, if that is possible at once.
     #[inline(always)]
     pub fn try_send_short(&mut self, key: Key, payload: &[u8]) -> bool {
-        self.try_send_in_place(key, payload.len(), |room| copy(room, payload))
+        self.try_send_in_place(
+            key,
+            payload.len(),
+            #[inline(always)]
+            |room| copy(room, payload),
+        )
     }
 
     /// The same, with `fill` writing the payload into the transport's own buffer.
@@ -130,7 +135,7 @@ impl<T: Transport> Engine<T> {
         peer.outbox.push_back(Outgoing::Send(id));
         if peer.credit < credit_for(len).into() {
             // Returned credit may be lying unread.
-            self.transport.poll_peer(rank, &mut self.core);
+            self.take_frames(Some(rank), |_| false);
         }
         self.pump(Flush::UnlessBurst);
         self.after_send();

@@ -1,6 +1,7 @@
 //! Messages that have arrived and that no receive has taken.
 
 use super::Core;
+use super::op::copy;
 use super::peer::Target;
 use crate::Status;
 use crate::matching::{Key, Slot};
@@ -68,7 +69,7 @@ impl Bodies {
         let reused = self.spare.get_mut(size.trailing_zeros() as usize).and_then(Vec::pop);
         self.spare_bytes -= if reused.is_some() { size } else { 0 };
         let mut bytes = reused.unwrap_or_else(|| AlignedBytes::zeroed(size));
-        bytes[..first.len()].copy_from_slice(first);
+        copy(&mut bytes[..first.len()], first);
         self.insert(Body::Staged(bytes))
     }
 

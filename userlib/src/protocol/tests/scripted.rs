@@ -32,8 +32,8 @@ impl Transport for Tray {
         Ok(())
     }
 
-    fn poll(&mut self, _sink: &mut impl Sink) -> bool {
-        false
+    fn poll(&mut self, _from: Option<Rank>, _sink: &mut impl Sink) -> Option<(Rank, &[u8])> {
+        None
     }
 
     fn attend(&mut self, _sink: &mut impl Sink) {}
@@ -56,7 +56,7 @@ impl Engine<Tray> {
         Engine::new(Tray::default(), rank, &[100; 3], None)
     }
 
-    fn take_frames(&mut self) -> Vec<Vec<u8>> {
+    fn sent_frames(&mut self) -> Vec<Vec<u8>> {
         while self.pump(Flush::All) {}
         std::mem::take(&mut self.transport.0)
     }
@@ -104,10 +104,10 @@ fn frames_that_overtake_each_other_on_different_lanes_match_in_the_order_sent() 
         // SAFETY: the buffers are left alone until the end.
         let receives = buffers.each_mut().map(|buffer| unsafe { receiver.receive(buffer) });
         for _ in 0..2 {
-            let mut frames = sender.take_frames();
+            let mut frames = sender.sent_frames();
             Rng::with_seed(seed).shuffle(&mut frames);
             receiver.hear(SENDER, frames);
-            sender.hear(RECEIVER, receiver.take_frames());
+            sender.hear(RECEIVER, receiver.sent_frames());
         }
         for (tag, ((id, len), buffer)) in (0..).zip(receives.into_iter().zip(lens).zip(&buffers)) {
             assert_eq!(receiver.core.collect(id).unwrap().tag, Tag(tag));
@@ -126,10 +126,10 @@ fn a_grant_that_crosses_a_withdrawal_is_answered_and_moves_no_data() {
     let mut buffer = vec![9; EAGER_LIMIT + 1];
     // SAFETY: the buffer is left alone until the end.
     let receive = unsafe { receiver.receive(&mut buffer) };
-    receiver.hear(SENDER, sender.take_frames());
+    receiver.hear(SENDER, sender.sent_frames());
     assert!(!sender.core.withdraw(send));
-    sender.hear(RECEIVER, receiver.take_frames());
-    receiver.hear(SENDER, sender.take_frames());
+    sender.hear(RECEIVER, receiver.sent_frames());
+    receiver.hear(SENDER, sender.sent_frames());
     assert!(matches!(receiver.core.collect(receive), Err(Error::Withdrawn(SENDER))));
     assert!(sender.is_drained() && buffer.iter().all(|&byte| byte == 9));
 }
@@ -139,7 +139,7 @@ fn a_half_arrived_message_from_a_dead_peer_is_an_error_and_whole_ones_are_kept()
     let (mut sender, mut receiver) = (Engine::of(SENDER), Engine::of(RECEIVER));
     sender.send(1, 1000, Mode::Standard);
     sender.send(2, 1000, Mode::Standard);
-    let mut frames = sender.take_frames();
+    let mut frames = sender.sent_frames();
     frames.pop();
     receiver.hear(SENDER, frames);
     receiver.peer_left(SENDER, Gone::Died);
@@ -203,7 +203,7 @@ fn no_frame_panics_an_engine_or_reaches_outside_a_buffer() {
             // SAFETY: the buffers outlive all use of the engines.
             unsafe { engines[1].receive(&mut buffer[GUARD..GUARD + 600]) };
             for from in [0, 1, 0] {
-                for mut frame in engines[from].take_frames() {
+                for mut frame in engines[from].sent_frames() {
                     let at = rng.usize(..frame.len().min(44));
                     match rng.u32(..50) {
                         0 => frame[at] = rng.u8(..),
@@ -222,7 +222,7 @@ fn no_frame_panics_an_engine_or_reaches_outside_a_buffer() {
         for (engine, other) in engines.iter_mut().zip([RECEIVER, SENDER]) {
             engine.peer_left(other, Gone::Closed);
             engine.core.begin_close();
-            engine.take_frames();
+            engine.sent_frames();
             assert!(engine.is_drained() && engine.core.peers[2].gone.is_none(), "seed {seed}");
         }
         assert!(
