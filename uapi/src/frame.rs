@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, Unali
 /// Credit that a sender starts with for each peer, in bytes.
 pub const CREDIT_WINDOW: u32 = 512 << 10;
 /// The largest message sent on credit, without asking the receiver.
-pub const EAGER_LIMIT: usize = 128 << 10;
+pub const EAGER_LIMIT: usize = 256 << 10;
 /// Sequence numbers wrap at this mask.
 pub const SEQUENCE_MASK: u32 = (1 << 24) - 1;
 /// In place of a handle: the sender wants no answer.

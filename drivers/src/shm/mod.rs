@@ -168,12 +168,7 @@ impl Transport for Shm {
     /// also costs a trip between the cores, so small ones do not pay.
     #[inline]
     fn best_frame(&self, _peer: Rank, len: usize) -> usize {
-        let payload = match len {
-            ..=0x4000 => 8 << 10,
-            ..=0x2_0000 => 16 << 10,
-            ..=0x20_0000 => 32 << 10,
-            _ => 64 << 10,
-        };
+        let payload = if len <= 2 << 20 { 32 << 10 } else { 64 << 10 };
         (payload + BEGIN_OFFSET).min(self.geometry.frame_limit())
     }
 

@@ -3,7 +3,7 @@
 use super::ring::{Consumer, Popped, Producer};
 use super::shuttle::{Dock, Shuttle};
 use super::socket;
-use crate::memory::{Mapping, Memory};
+use crate::memory::{Mapping, Memory, SHORT_BYTES};
 use foldhash::HashSet;
 use std::os::fd::OwnedFd;
 use unisono_uapi::shm::INLINE_BYTES;
@@ -77,7 +77,7 @@ impl Peer {
 
     #[inline(always)]
     fn push_in_shuttle(&mut self, len: usize, fill: &mut Option<impl FnOnce(&mut [u8])>) -> bool {
-        let has_cell = self.outbound.as_mut().is_some_and(|outbound| outbound.ring.claim_cell(len));
+        let has_cell = self.outbound.as_mut().is_some_and(|outbound| outbound.ring.claim_cell());
         let Some(shuttle) = self.dock.top().filter(|_| has_cell) else { return false };
         let Some((memory, offset)) = self.locate(shuttle, len) else { return false };
         let Some(fill) = fill.take() else { return false };
@@ -106,7 +106,8 @@ impl Peer {
                 else {
                     return Taken::Corrupt;
                 };
-                memory.claim_short(offset, len);
+                // The start of a long frame is enough: the copy streams the rest.
+                memory.claim_short(offset, if len <= SHORT_BYTES { len } else { SHORT_BYTES / 2 });
                 frame(memory, offset, len)
             }
             Popped::Mark => Taken::Mark,

@@ -3,7 +3,7 @@
 //! The consumer polls the very line that will hold the next short frame, so a hand-over moves
 //! one cache line. Cells never hold bulk data, so stale payload cannot pass for a stamp.
 
-use crate::memory::{Memory, SHORT_BYTES};
+use crate::memory::Memory;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use unisono_uapi::shm::*;
 
@@ -149,13 +149,10 @@ impl<M: Memory> Producer<M> {
     }
 
     /// Like [`has_cell`](Self::has_cell), and starts to take the cell from the consumer, which
-    /// then overlaps with writing a frame of `len` bytes. During a long one the consumer would
-    /// take it back.
+    /// then overlaps with writing the frame.
     #[inline]
-    pub fn claim_cell(&mut self, len: usize) -> bool {
-        if len <= SHORT_BYTES {
-            self.memory.claim(self.geometry.cell(self.next.cell));
-        }
+    pub fn claim_cell(&mut self) -> bool {
+        self.memory.claim(self.geometry.cell(self.next.cell));
         self.has_cell()
     }
 

@@ -13,7 +13,7 @@ impl Endpoint {
     /// Sends `data`, and returns when the slice is free again. The message is then delivered even
     /// if this thread never calls the library again.
     ///
-    /// A message of up to 128 KiB usually leaves at once. A larger one waits for its receive, as
+    /// A message of up to 256 KiB usually leaves at once. A larger one waits for its receive, as
     /// does any while the receiver holds 512 KiB from this rank unreceived. So two ranks must not
     /// both send before they receive: one uses [`isend`](Self::isend) or a [`scope`](Self::scope).
     #[inline]

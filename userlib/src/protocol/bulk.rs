@@ -29,6 +29,10 @@ struct Record {
     cost: [u64; 2],
 }
 
+fn cost_of(len: usize, took: Nanos) -> u64 {
+    (((u128::from(took) << 20) / len as u128) as u64).max(1)
+}
+
 /// Times both ways for each power of two, and picks the faster.
 #[derive(Debug)]
 pub struct Chooser {
@@ -73,9 +77,21 @@ impl Chooser {
         self.forced.unwrap_or(if is_attach { Bulk::Attach } else { Bulk::Copy })
     }
 
+    /// Whether the first `piece` of a long transfer shows attach to be far the slower way. Starting
+    /// over then costs less than finishing the trial.
+    fn gives_up_on_attach(&mut self, len: usize, piece: usize, took: Nanos) -> bool {
+        let whole = took.saturating_mul(len.div_ceil(piece) as u64);
+        let [copy, _] = self.records[len.ilog2() as usize].cost;
+        let is_slow = self.forced.is_none() && copy != 0 && cost_of(len, whole) > copy * 3 / 2;
+        if is_slow {
+            self.record(Bulk::Attach, len, whole);
+        }
+        is_slow
+    }
+
     /// Noise only ever adds time, so a lower figure is taken at once and a higher one slowly.
     fn record(&mut self, way: Bulk, len: usize, took: Nanos) {
-        let sample = (((u128::from(took) << 20) / len as u128) as u64).max(1);
+        let sample = cost_of(len, took);
         let cost = &mut self.records[len.ilog2() as usize].cost[way as usize];
         *cost = if *cost == 0 { sample } else { sample.min(*cost + *cost / 16) };
     }
@@ -115,6 +131,12 @@ impl<T: Transport> Engine<T> {
                 return core.grant(pull.id, pull.handle);
             }
             pull.took += self.transport.now() - began;
+            if op.moved == 0
+                && piece < len
+                && core.chooser.gives_up_on_attach(len, piece, pull.took)
+            {
+                return core.grant(pull.id, pull.handle);
+            }
         } else {
             let segment = core.heap.segment(pull.location.segment.get());
             let Some(from) = segment.and_then(|segment| segment.bytes_at(offset, piece)) else {

@@ -8,10 +8,22 @@ use unisono_drivers::shm::Block;
 use unisono_drivers::{Flush, Transport};
 use unisono_uapi::Rank;
 use unisono_uapi::frame::*;
-use zerocopy::IntoBytes;
+use zerocopy::{Immutable, IntoBytes};
 
 /// Frames sent to one peer in one turn, so that a long transfer starves nothing else.
 const FRAMES_PER_TURN: usize = 32;
+
+/// Writes `header`, and returns the rest of the frame.
+///
+/// Callers make the header inside the closure that fills the frame, from values moved into it. One
+/// made on the stack would be loaded wider than it was stored, and such a load waits for every
+/// earlier store, among them the last frame's stamp on its way to another core.
+#[inline(always)]
+pub fn put_header<H: IntoBytes + Immutable>(frame: &mut [u8], header: H) -> &mut [u8] {
+    let (room, rest) = frame.split_at_mut(size_of::<H>());
+    room.copy_from_slice(header.as_bytes());
+    rest
+}
 
 /// The length of a send's next piece, after a header of `offset` bytes. The last two pieces share
 /// what is left, so that neither is a runt that costs a frame and overlaps with nothing.
@@ -74,12 +86,14 @@ impl<T: Transport> Engine<T> {
         })
     }
 
-    fn emit(&mut self, rank: Rank, frame: &[u8]) -> bool {
-        self.transport.send(rank, frame.len(), |room| room.copy_from_slice(frame)).is_ok()
+    fn emit(&mut self, rank: Rank, reply: Reply) -> bool {
+        self.transport
+            .send(rank, size_of::<Reply>(), |room| room.copy_from_slice(reply.as_bytes()))
+            .is_ok()
     }
 
     fn emit_reply(&mut self, rank: Rank, reply: Reply) -> bool {
-        let is_sent = self.emit(rank, reply.as_bytes());
+        let is_sent = self.emit(rank, reply);
         if is_sent {
             let peer = &mut self.core.peers[rank.index()];
             peer.replies.pop_front();
@@ -90,7 +104,7 @@ impl<T: Transport> Engine<T> {
 
     fn emit_credit(&mut self, rank: Rank) -> bool {
         let owed = self.core.peers[rank.index()].owed;
-        let is_sent = self.emit(rank, Reply::new(Kind::Credit, NO_HANDLE, owed).as_bytes());
+        let is_sent = self.emit(rank, Reply::new(Kind::Credit, NO_HANDLE, owed));
         if is_sent {
             self.core.peers[rank.index()].owed = 0;
         }
@@ -119,19 +133,28 @@ impl<T: Transport> Engine<T> {
         piece: &[u8],
     ) -> bool {
         let lead = Lead::new(kind, self.core.peers[key.peer.index()].next_out);
-        let envelope = Envelope::new(lead, key.context, key.tag);
-        let offer = Offer { envelope, len: (len as u64).into(), location, handle: handle.into() };
+        let Key { context, tag, .. } = key;
+        let (segment, offset) = (location.segment.get(), location.offset.get());
         let frame_len =
             if piece.is_empty() { size_of::<Offer>() } else { BEGIN_OFFSET + piece.len() };
-        let fill = |frame: &mut [u8]| {
-            let (header, payload) = frame.split_at_mut(frame_len - piece.len());
-            header[..size_of::<Offer>()].copy_from_slice(offer.as_bytes());
-            if !piece.is_empty() {
-                header[size_of::<Offer>()..BEGIN_OFFSET].fill(0);
-                payload.copy_from_slice(piece);
-            }
-        };
-        let is_sent = self.transport.send(key.peer, frame_len, fill).is_ok();
+        let sent = self.transport.send(
+            key.peer,
+            frame_len,
+            #[inline(always)]
+            move |frame| {
+                let envelope = Envelope::new(lead, context, tag);
+                let location = Location { segment: segment.into(), offset: offset.into() };
+                let rest = put_header(
+                    frame,
+                    Offer { envelope, len: (len as u64).into(), location, handle: handle.into() },
+                );
+                if !piece.is_empty() {
+                    put_header(rest, [0u8; BEGIN_OFFSET - size_of::<Offer>()])
+                        .copy_from_slice(piece);
+                }
+            },
+        );
+        let is_sent = sent.is_ok();
         if is_sent {
             let peer = &mut self.core.peers[key.peer.index()];
             peer.next_out = peer.next_out.wrapping_add(1);
@@ -266,13 +289,21 @@ impl<T: Transport> Engine<T> {
             State::Streaming(handle) => (Lead::new(Kind::Data, 0), handle),
             _ => (Lead::new(Kind::More, peer.next_out), NO_HANDLE),
         };
-        let header = Chunk { lead, handle: handle.into(), offset: (op.moved as u64).into() };
-        let len = next_piece(&self.transport, op, PAYLOAD_OFFSET);
-        let sent = self.transport.send(op.key.peer, PAYLOAD_OFFSET + len, |frame| {
-            frame[..PAYLOAD_OFFSET].copy_from_slice(header.as_bytes());
-            // SAFETY: `start_send`'s contract.
-            frame[PAYLOAD_OFFSET..].copy_from_slice(unsafe { op.region.get(op.moved, len) });
-        });
+        let (offset, len) = (op.moved, next_piece(&self.transport, op, PAYLOAD_OFFSET));
+        // SAFETY: `start_send`'s contract.
+        let piece = unsafe { op.region.get(offset, len) };
+        let sent = self.transport.send(
+            op.key.peer,
+            PAYLOAD_OFFSET + len,
+            #[inline(always)]
+            move |frame| {
+                put_header(
+                    frame,
+                    Chunk { lead, handle: handle.into(), offset: (offset as u64).into() },
+                )
+                .copy_from_slice(piece);
+            },
+        );
         if sent.is_err() {
             return false;
         }

@@ -2,13 +2,13 @@
 
 use super::Engine;
 use super::op::{Mode, Op, OpId, Region, State, copy};
+use super::outbound::put_header;
 use super::peer::Outgoing;
 use crate::matching::Key;
 use crate::{Error, Result};
 use unisono_drivers::shm::Block;
 use unisono_drivers::{Flush, Transport};
 use unisono_uapi::frame::{Envelope, Kind, Lead, NO_HANDLE, PAYLOAD_OFFSET, credit_for};
-use zerocopy::IntoBytes;
 
 impl<T: Transport> Engine<T> {
     /// The short path: sends `payload` as one frame, if that is possible at once.
@@ -50,16 +50,12 @@ impl<T: Transport> Engine<T> {
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
         let peer = &mut self.core.peers[key.peer.index()];
-        let envelope = Envelope::new(Lead::new(Kind::Short, peer.next_out), key.context, key.tag);
+        let (lead, Key { context, tag, .. }) = (Lead::new(Kind::Short, peer.next_out), key);
         let sent = self.transport.send(
             key.peer,
             PAYLOAD_OFFSET + len,
             #[inline(always)]
-            |frame| {
-                let (header, payload) = frame.split_at_mut(PAYLOAD_OFFSET);
-                header.copy_from_slice(envelope.as_bytes());
-                fill(payload);
-            },
+            move |frame| fill(put_header(frame, Envelope::new(lead, context, tag))),
         );
         if sent.is_ok() {
             peer.next_out = peer.next_out.wrapping_add(1);
