@@ -155,6 +155,28 @@ impl Memory for Mapping {
     }
 }
 
+/// Copies without filling the cache, for a destination too large to stay there.
+pub fn copy_past_cache(to: &mut [u8], from: &[u8]) {
+    assert_eq!(to.len(), from.len());
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: any bytes are a vector, each load stays within its chunk, and the fence orders the
+    // stores before anything else touches them.
+    unsafe {
+        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+        let (head, body, tail) = to.align_to_mut::<__m128i>();
+        let (first, rest) = from.split_at(head.len());
+        let (middle, last) = rest.split_at(size_of_val(body));
+        head.iter_mut().zip(first).for_each(|(to, from)| *to = *from);
+        for (slot, chunk) in body.iter_mut().zip(middle.chunks_exact(16)) {
+            _mm_stream_si128(slot, _mm_loadu_si128(chunk.as_ptr().cast()));
+        }
+        _mm_sfence();
+        tail.iter_mut().zip(last).for_each(|(to, from)| *to = *from);
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    to.copy_from_slice(from);
+}
+
 #[cfg(test)]
 pub(crate) mod model {
     //! Memory under loom, which reports every race between its words and bytes.

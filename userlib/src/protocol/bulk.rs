@@ -116,7 +116,7 @@ impl<T: Transport> Engine<T> {
         let piece = PIECE_BYTES.min(len - op.moved);
         let offset = pull.location.offset.get().wrapping_add(op.moved as u64);
         // SAFETY: `start_receive`'s contract; the region holds `len` bytes.
-        let into = unsafe { std::slice::from_raw_parts_mut(op.region.start.add(op.moved), piece) };
+        let into = unsafe { op.region.get_mut(op.moved, piece) };
         let is_attach = pull.location.segment.get() == 0;
         if is_attach {
             let began = self.transport.now();

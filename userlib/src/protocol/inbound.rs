@@ -2,11 +2,12 @@
 //! cuts that peer off.
 
 use super::Core;
-use super::op::{Op, Outcome, State};
+use super::op::{Op, Outcome, State, copy};
 use super::peer::{Assembly, Target};
 use super::waiting::{Body, Claimed, NO_BODY, Waiting};
 use crate::Gone;
 use crate::matching::Key;
+use unisono_drivers::memory::copy_past_cache;
 use unisono_drivers::shm::{Block, Segment};
 use unisono_drivers::{AlignedBytes, Loss, Sink};
 use unisono_uapi::Rank;
@@ -15,6 +16,9 @@ use zerocopy::FromBytes;
 
 /// The most that is kept of one peer's frames that came out of order.
 const MOST_EARLY_BYTES: usize = 16 << 20;
+
+/// A message this long would only push itself out of the cache.
+const UNCACHED_FROM: usize = 16 << 20;
 
 /// How a peer broke the protocol.
 type Verdict = Result<(), &'static str>;
@@ -261,7 +265,12 @@ impl Core {
             "it sent a misplaced piece",
         )?;
         // SAFETY: `start_receive`'s contract, and the range was just checked.
-        unsafe { op.region.put(chunk.offset.get() as usize, piece) };
+        let into = unsafe { op.region.get_mut(chunk.offset.get() as usize, piece.len()) };
+        if op.len >= UNCACHED_FROM {
+            copy_past_cache(into, piece)
+        } else {
+            copy(into, piece)
+        }
         op.moved += piece.len();
         if op.moved == op.len {
             self.chooser.note_end(chunk.handle.get());

@@ -83,9 +83,17 @@ impl Region {
     /// The region must be valid for writes, and hold the bytes at that offset.
     #[inline]
     pub unsafe fn put(self, offset: usize, bytes: &[u8]) {
-        debug_assert!(offset + bytes.len() <= self.len);
         // SAFETY: the caller's promise.
-        copy(unsafe { std::slice::from_raw_parts_mut(self.start.add(offset), bytes.len()) }, bytes);
+        copy(unsafe { self.get_mut(offset, bytes.len()) }, bytes);
+    }
+
+    /// # Safety
+    /// The region must be valid for writes while the result lives, and hold the range.
+    #[inline]
+    pub unsafe fn get_mut<'a>(self, offset: usize, len: usize) -> &'a mut [u8] {
+        debug_assert!(offset + len <= self.len);
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(offset), len) }
     }
 
     /// # Safety

@@ -289,7 +289,10 @@ impl<T: Transport> Engine<T> {
             State::Streaming(handle) => (Lead::new(Kind::Data, 0), handle),
             _ => (Lead::new(Kind::More, peer.next_out), NO_HANDLE),
         };
-        let (offset, len) = (op.moved, next_piece(&self.transport, op, PAYLOAD_OFFSET));
+        let len = next_piece(&self.transport, op, PAYLOAD_OFFSET);
+        // A granted message goes last piece first. Its end is what the sender wrote last and still
+        // has in cache, and its start is what the receiver reads first.
+        let offset = if op.state == State::Pushing { op.moved } else { op.len - op.moved - len };
         // SAFETY: `start_send`'s contract.
         let piece = unsafe { op.region.get(offset, len) };
         let sent = self.transport.send(

@@ -66,6 +66,7 @@ pub struct Habits {
     is_core_shared: bool,
     yields: u32,
     hogged_until: Nanos,
+    suspicious_until: Nanos,
     last_chores: Nanos,
 }
 
@@ -98,6 +99,7 @@ impl Habits {
             is_core_shared: false,
             yields: 0,
             hogged_until: 0,
+            suspicious_until: 0,
             last_chores: 0,
         }
     }
@@ -112,7 +114,11 @@ impl Habits {
         }
         let took = now() - began;
         if self.is_core_shared && took > HOG_YIELD {
-            self.hogged_until = began + HOG_PENALTY * took.min(SLOW_TICK);
+            // One slow yield may be a passing daemon. A thread that computes takes the next too.
+            if began < self.suspicious_until {
+                self.hogged_until = began + HOG_PENALTY * took.min(SLOW_TICK);
+            }
+            self.suspicious_until = self.hogged_until.max(began + took) + HOG_YIELD;
         }
     }
 }
