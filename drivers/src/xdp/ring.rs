@@ -69,19 +69,25 @@ impl<M: Memory, T: FromBytes + IntoBytes + Immutable> Ring<M, T> {
     /// Shows the consumer what was pushed.
     #[inline]
     pub fn publish(&self) {
-        // SAFETY: a word of the layout. Pairs with the other end's load in `pop`.
+        // SAFETY: a word of the layout. Pairs with the other end's load in `is_ready`.
         unsafe { self.memory.store(self.layout.producer, self.ours, Release) }
+    }
+
+    /// For the consumer: whether there is an entry.
+    #[inline]
+    pub fn is_ready(&mut self) -> bool {
+        if self.ours == self.theirs {
+            // SAFETY: a word of the layout. Pairs with the other end's `publish`.
+            self.theirs = unsafe { self.memory.load(self.layout.producer, Acquire) };
+        }
+        self.ours != self.theirs
     }
 
     /// Takes the next entry.
     #[inline]
     pub fn pop(&mut self) -> Option<T> {
-        if self.ours == self.theirs {
-            // SAFETY: a word of the layout. Pairs with the other end's `publish`.
-            self.theirs = unsafe { self.memory.load(self.layout.producer, Acquire) };
-            if self.ours == self.theirs {
-                return None;
-            }
+        if !self.is_ready() {
+            return None;
         }
         let slot = self.take_slot();
         // SAFETY: a slot of the layout, which the producer has published.

@@ -20,6 +20,8 @@ const RX_FRAMES: u32 = 1024;
 const TX_FRAMES: u32 = 256;
 /// Received frames go back to the kernel this many at a time.
 const REFILL_BATCH: u32 = 32;
+/// A packet with a short message.
+const LIKELY_BYTES: usize = 128;
 /// A queue stays busy for tens of milliseconds after its last socket closed.
 const BIND_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -43,6 +45,8 @@ pub struct Socket {
     free_tx: Vec<u64>,
     /// Frames received since the last refill.
     unreturned: u32,
+    /// Where the next packet probably lies.
+    likely_next: usize,
     has_unsent: bool,
     fd: OwnedFd,
 }
@@ -91,6 +95,7 @@ impl Socket {
             umem,
             free_tx: (RX_FRAMES..RX_FRAMES + TX_FRAMES).map(frame).collect(),
             unreturned: 0,
+            likely_next: 0,
             has_unsent: false,
             fd,
         };
@@ -160,8 +165,16 @@ impl Socket {
     /// Shows `read` the next Ethernet packet.
     #[inline]
     pub fn recv<R>(&mut self, read: impl FnOnce(&[u8]) -> R) -> Option<R> {
+        if !self.rx.is_ready() {
+            return None;
+        }
+        // The kernel fills frames in the order given, so the packet's first lines can be on their
+        // way while its descriptor is.
+        self.umem.claim_short(self.likely_next, LIKELY_BYTES);
         let Descriptor { address, len, .. } = self.rx.pop()?;
         let (offset, len) = (address as usize, len as usize);
+        self.umem.claim_short(offset, len);
+        self.likely_next = (offset + FRAME_BYTES) % (RX_FRAMES as usize * FRAME_BYTES);
         assert!(offset + len <= self.umem.size(), "the kernel named a frame outside the UMEM");
         // SAFETY: inside the UMEM, and the kernel leaves the frame alone until it is refilled.
         let result = unsafe { self.umem.read(offset, len, read) };
