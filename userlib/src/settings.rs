@@ -19,6 +19,8 @@ pub enum Driver {
     Xdp,
     /// A UDP socket.
     Udp,
+    /// TCP connections.
+    Tcp,
 }
 
 impl fmt::Display for Driver {
@@ -27,6 +29,7 @@ impl fmt::Display for Driver {
             Self::Shm => "shm",
             Self::Xdp => "xdp",
             Self::Udp => "udp",
+            Self::Tcp => "tcp",
         })
     }
 }
@@ -56,6 +59,8 @@ pub struct Settings {
     pub bulk: Option<Bulk>,
     /// The most unmatched messages held for one sender.
     pub max_unmatched: u32,
+    /// How long a host may be silent before its ranks count as gone.
+    pub host_timeout: Duration,
 }
 
 impl Default for Settings {
@@ -67,6 +72,7 @@ impl Default for Settings {
             spin: Some(Duration::from_millis(2)),
             bulk: None,
             max_unmatched: 4_000_000,
+            host_timeout: Duration::from_secs(10),
         }
     }
 }
@@ -91,11 +97,12 @@ fn choose<T: Copy>(text: &str, choices: &[(&str, T)]) -> Option<T> {
 pub const DEFINITIONS: &[Definition] = &[
     Definition {
         name: "driver",
-        values: "auto|shm|xdp|udp",
+        values: "auto|shm|xdp|udp|tcp",
         help: "Use this driver between all ranks, or fail",
         set: |settings, text| {
-            let [shm, xdp, udp] = [Driver::Shm, Driver::Xdp, Driver::Udp].map(Some);
-            choose(text, &[("auto", None), ("shm", shm), ("xdp", xdp), ("udp", udp)])
+            let [shm, xdp, udp, tcp] =
+                [Driver::Shm, Driver::Xdp, Driver::Udp, Driver::Tcp].map(Some);
+            choose(text, &[("auto", None), ("shm", shm), ("xdp", xdp), ("udp", udp), ("tcp", tcp)])
                 .map(|driver| settings.driver = driver)
         },
     },
@@ -146,6 +153,15 @@ pub const DEFINITIONS: &[Definition] = &[
         set: |settings, text| {
             let count = text.parse().ok().filter(|count| (1..=1_000_000_000).contains(count));
             count.map(|count| settings.max_unmatched = count)
+        },
+    },
+    Definition {
+        name: "host-timeout-s",
+        values: "10|2..86400",
+        help: "How long a host may be silent before its ranks count as gone",
+        set: |settings, text| {
+            let seconds = text.parse().ok().filter(|seconds| (2..=86_400).contains(seconds));
+            seconds.map(|seconds| settings.host_timeout = Duration::from_secs(seconds))
         },
     },
 ];
