@@ -1,10 +1,11 @@
 //! Abstract Unix sockets, which leave no file behind, and sleeping on descriptors.
 
-use crate::Nanos;
+use crate::{Doing, Nanos};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Result;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use unisono_uapi::launch::HostId;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -49,6 +50,14 @@ pub fn own_users_process(socket: impl AsFd) -> Option<libc::pid_t> {
     let status =
         unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) };
     (status == 0 && peer.uid == rustix::process::geteuid().as_raw()).then_some(peer.pid)
+}
+
+/// The host that this thread is on, which is as far as abstract sockets reach.
+pub fn this_host() -> std::io::Result<HostId> {
+    let machine =
+        std::fs::read_to_string("/proc/sys/kernel/random/boot_id").doing("reading the boot id")?;
+    let network = rustix::fs::stat("/proc/thread-self/ns/net");
+    Ok(HostId { machine, network: network.doing("finding the network namespace")?.st_ino })
 }
 
 /// `nanos` for a system call.

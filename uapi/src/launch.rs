@@ -6,6 +6,7 @@
 use crate::Rank;
 use crate::control::{Card, Departure, Plan, ToRank};
 use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
 use std::ffi::OsString;
 
 /// The end of the last line before the agent's first message.
@@ -13,6 +14,27 @@ pub const GREETING: &[u8] = b"unisono agent ready\n";
 /// Pieces of output that an agent may have on their way. Holding the rest back keeps a stalled
 /// reader of the output from stalling the news of deaths.
 pub const OUTPUT_WINDOW: usize = 16;
+
+/// What makes a host.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct HostId {
+    /// The kernel's boot id. Hosts that share it share CPUs.
+    pub machine: String,
+    /// The network namespace.
+    pub network: u64,
+}
+
+impl HostId {
+    /// Numbers the hosts of a job's ranks from 0, for [`Plan::host_of`].
+    pub fn number<'a>(hosts: impl IntoIterator<Item = &'a Self>) -> Vec<u32> {
+        let mut numbers = HashMap::new();
+        let number = |host| {
+            let next = numbers.len() as u32;
+            *numbers.entry(host).or_insert(next)
+        };
+        hosts.into_iter().map(number).collect()
+    }
+}
 
 /// Where an agent runs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
