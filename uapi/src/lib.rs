@@ -6,6 +6,7 @@ pub mod frame;
 mod ids;
 pub mod launch;
 pub mod packet;
+pub mod pmi;
 pub mod shm;
 
 pub use ids::{Context, Rank, Tag};

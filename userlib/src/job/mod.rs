@@ -2,6 +2,7 @@
 
 mod agent;
 mod network;
+mod pmi;
 
 pub use agent::Agent;
 
@@ -14,18 +15,12 @@ use unisono_drivers::{random, unix};
 use unisono_uapi::Rank;
 use unisono_uapi::control::*;
 
-/// Variables by which other launchers tell a process that it is one of several.
-const FOREIGN_SIZES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
-
 pub fn join_from_environment(settings: &Settings) -> Result<Endpoint> {
     let Ok(name) = std::env::var(AGENT_VARIABLE) else {
-        let is_several = |name: &&&str| std::env::var(name).is_ok_and(|size| size != "1");
-        if let Some(name) = FOREIGN_SIZES.iter().find(is_several) {
-            return Err(Error::Join(format!(
-                "{name} shows another launcher: start the program with `unisono run`"
-            )));
-        }
-        return assemble(Rank(0), &Plan::new(random()?, vec![0]), None, settings);
+        return match pmi::Session::open()? {
+            Some((session, plan)) => assemble(session.rank(), &plan, None, Some(session), settings),
+            None => assemble(Rank(0), &Plan::new(random()?, vec![0]), None, None, settings),
+        };
     };
     let rank = std::env::var(RANK_VARIABLE).ok().and_then(|rank| rank.parse().ok());
     let (Ok(name), Some(rank)) = (name.parse(), rank) else {
@@ -68,13 +63,14 @@ pub fn join(rank: Rank, mut agent: Agent, settings: &Settings) -> Result<Endpoin
         _ => None,
     })?;
     agent.ranks = plan.host_of.len() as u32;
-    assemble(rank, &plan, Some(agent), settings)
+    assemble(rank, &plan, Some(agent), None, settings)
 }
 
 fn assemble(
     rank: Rank,
     plan: &Plan,
     mut agent: Option<Agent>,
+    pmi: Option<pmi::Session>,
     settings: &Settings,
 ) -> Result<Endpoint> {
     let incarnation = u64::from_le_bytes(random()?);
@@ -82,16 +78,18 @@ fn assemble(
     let network = network::Network::open(rank, plan, settings)?;
     let net = network.as_ref().map(network::Network::card).transpose()?;
     let card = Card { incarnation, max_unmatched: settings.max_unmatched, net };
-    let cards = match &mut agent {
-        None => vec![card],
-        Some(agent) => ask(agent, &FromRank::Card(card), |answer| match answer {
+    let cards = match (&mut agent, pmi) {
+        (None, None) => vec![card],
+        (None, Some(session)) => session.trade(card)?,
+        (Some(agent), _) => ask(agent, &FromRank::Card(card), |answer| match answer {
             ToRank::Directory(cards) if cards.len() == plan.host_of.len() => Some(cards),
             _ => None,
         })?,
     };
     network::check_agreement(rank, plan, &cards)?;
-    let mut notify = |notice| {
-        agent.iter_mut().for_each(|agent| agent.tell(&FromRank::Notice(String::clone(&notice))))
+    let mut notify = |notice| match &mut agent {
+        Some(agent) => agent.tell(&FromRank::Notice(notice)),
+        None => pmi::notify(rank, plan, &notice),
     };
     let net = network.map(|network| network.connect(&cards, &mut notify)).transpose()?;
     let is_near = |peer: usize| net.as_ref().is_none_or(|(_, is_remote)| !is_remote[peer]);
