@@ -230,3 +230,17 @@ pub(crate) mod model {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_copy_past_the_cache_is_exact_at_every_alignment() {
+        let from: Vec<u8> = (1..=200).collect();
+        for (start, len) in (0..33).flat_map(|start| (0..100).map(move |len| (start, len))) {
+            let mut to = [0; 140];
+            super::copy_past_cache(&mut to[start..][..len], &from[3..][..len]);
+            assert_eq!(to[start..][..len], from[3..][..len]);
+            assert!(to[..start].iter().chain(&to[start + len..]).all(|&byte| byte == 0));
+        }
+    }
+}

@@ -14,6 +14,7 @@ fn a_million_unreceived_sends_take_little_memory_and_linear_time() {
                 let sends: Vec<_> = (0..COUNT).map(send).collect::<Result<_, _>>()?;
                 endpoint.send::<u8>(1, Label::new(1, 0), &[])?;
                 sends.into_iter().try_for_each(|send| endpoint.wait(send).map(drop))?;
+                endpoint.recv::<u8>(1, 0, &mut [])?;
                 continue;
             }
             endpoint.recv::<u8>(0, Label::new(1, 0), &mut [])?;
@@ -40,6 +41,7 @@ fn a_million_unreceived_sends_take_little_memory_and_linear_time() {
                     assert!(status.tag.0 == tag && bytes == *payloads[tag as usize % 251]);
                 }
             }
+            endpoint.send::<u8>(0, 0, &[])?;
         }
         Ok(())
     });

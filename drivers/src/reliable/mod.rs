@@ -121,6 +121,8 @@ pub struct Reliable<L> {
     is_holding: bool,
     is_ack_urgent: bool,
     wants_poll: bool,
+    /// Packets have come since the last sleep. One that holds no frame may still have made room.
+    has_news: bool,
     counters: Counters,
 }
 
@@ -143,6 +145,7 @@ impl<L: Link> Reliable<L> {
             is_holding: false,
             is_ack_urgent: false,
             wants_poll: false,
+            has_news: false,
             counters: Counters::default(),
         }
     }
@@ -294,6 +297,7 @@ impl<L: Link> Reliable<L> {
         packet.len = HEADER_BYTES + records_len;
         let (sack, _) = packet.bytes[packet.len..][..sack_bytes].as_chunks();
         connection.outflow.on_ack(&mut self.pool, header.ack.get(), sack);
+        self.has_news = true;
         if records_len == 0 {
             return Some(packet);
         }
@@ -442,7 +446,7 @@ impl<L: Link> Transport for Reliable<L> {
 
     fn arm(&mut self) -> Option<Nanos> {
         self.flush(Flush::All);
-        if self.has_undelivered() || self.receive() {
+        if std::mem::take(&mut self.has_news) || self.has_undelivered() || self.receive() {
             return Some(0);
         }
         self.link.arm();

@@ -60,7 +60,8 @@ pub struct Shm {
     losses: Vec<(Rank, Loss)>,
     /// A letter found the kernel's queues full, and no descriptor tells when they drain.
     must_retry: bool,
-    is_armed: bool,
+    /// While armed, when the sleep allowed ends.
+    armed_until: Option<Nanos>,
 }
 
 impl Shm {
@@ -86,7 +87,7 @@ impl Shm {
             strangers: HashMap::default(),
             losses: Vec::new(),
             must_retry: false,
-            is_armed: false,
+            armed_until: None,
         })
     }
 
@@ -224,19 +225,18 @@ impl Transport for Shm {
                 has_work |= !outbound.is_blocked;
             }
         }
-        self.is_armed = true;
-        let is_brief = asked_anew || self.must_retry;
-        Some(if has_work {
-            0
-        } else if is_brief {
-            FIRST_SLEEP
-        } else {
-            LONGEST_SLEEP
-        })
+        let sleep = match asked_anew || self.must_retry {
+            _ if has_work => 0,
+            true => FIRST_SLEEP,
+            false => LONGEST_SLEEP,
+        };
+        self.armed_until = Some(if has_work { Nanos::MAX } else { crate::now() + sleep });
+        Some(sleep)
     }
 
+    /// After a sleep that ran out the request stands, so that the next sleep may be long.
     fn disarm(&mut self) {
-        if std::mem::take(&mut self.is_armed) {
+        if self.armed_until.take().is_some_and(|end| crate::now() < end) {
             for inbound in
                 self.senders.iter().filter_map(|peer| self.peers[peer.index()].inbound.as_ref())
             {

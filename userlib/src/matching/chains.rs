@@ -1,10 +1,10 @@
-//! A hash index over a list: for each key, its entries in order.
+//! A hash index over a list, in ten bytes an entry.
+//!
+//! Each bucket chains its entries in the list's order, so the first with a key is its oldest.
 
 use super::Key;
-use super::list::{NONE, Slot};
+use super::list::{MOST_KEPT, NONE, Slot, reserve_for};
 use foldhash::fast::RandomState;
-use hashbrown::HashTable;
-use hashbrown::hash_table::Entry;
 use std::hash::BuildHasher;
 
 /// A place in a circular chain.
@@ -16,11 +16,13 @@ struct Link {
 
 const UNLINKED: Link = Link { previous: NONE, next: NONE };
 
-/// The table holds only each chain's first slot. Keys stay in the list, behind `key_of`.
+/// Keys stay in the list, behind `key_of`.
 #[derive(Debug, Default)]
 pub struct Chains {
-    firsts: HashTable<Slot>,
+    /// Each bucket's first slot. There are none, or a power of two.
+    firsts: Vec<Slot>,
     links: Vec<Link>,
+    len: usize,
     hasher: RandomState,
 }
 
@@ -31,43 +33,83 @@ impl Chains {
     }
 
     #[inline]
-    pub fn first(&self, key: Key, key_of: impl Fn(Slot) -> Key) -> Option<Slot> {
-        if self.firsts.is_empty() {
-            return None;
-        }
-        self.firsts.find(self.hasher.hash_one(key), |&slot| key_of(slot) == key).copied()
+    fn bucket(&self, key: Key) -> usize {
+        self.hasher.hash_one(key) as usize & (self.firsts.len() - 1)
     }
 
-    /// The chain that starts at `first`, from both ends inwards, as cancellations favour the ends.
-    pub fn outside_in(&self, first: Slot) -> impl Iterator<Item = Slot> {
-        let ends = (first, self.links[first as usize].previous);
+    /// The first slot of the chain that holds `key`'s entries, among others.
+    #[inline]
+    fn chain_of(&self, key: Key) -> Option<Slot> {
+        (self.len > 0).then(|| self.firsts[self.bucket(key)]).filter(|&first| first != NONE)
+    }
+
+    #[inline]
+    pub fn first(&self, key: Key, key_of: impl Fn(Slot) -> Key) -> Option<Slot> {
+        let first = self.chain_of(key)?;
+        let next = |&slot: &Slot| Some(self.links[slot as usize].next).filter(|&it| it != first);
+        let mut slot = first;
+        while key_of(slot) != key {
+            slot = next(&slot)?;
+        }
+        Some(slot)
+    }
+
+    /// The chain that holds `key`'s entries, from both ends inwards, as cancellations favour the ends.
+    pub fn outside_in(&self, key: Key) -> impl Iterator<Item = Slot> {
+        let ends = self.chain_of(key).map(|first| (first, self.links[first as usize].previous));
         let inward = |&(front, back): &(Slot, Slot)| {
             let next = self.links[front as usize].next;
             (front != back && next != back).then(|| (next, self.links[back as usize].previous))
         };
-        std::iter::successors(Some(ends), inward).flat_map(<[Slot; 2]>::from)
+        std::iter::successors(ends, inward).flat_map(<[Slot; 2]>::from)
     }
 
     #[inline]
     pub fn append(&mut self, slot: Slot, key_of: impl Fn(Slot) -> Key) {
         if self.links.len() <= slot as usize {
+            reserve_for(&mut self.links, slot as usize + 1);
             self.links.resize(slot as usize + 1, UNLINKED);
         }
-        let key = key_of(slot);
-        let hash_of = |&slot: &Slot| self.hasher.hash_one(key_of(slot));
-        self.links[slot as usize] =
-            match self.firsts.entry(hash_of(&slot), |&s| key_of(s) == key, hash_of) {
-                Entry::Vacant(entry) => {
-                    entry.insert(slot);
-                    Link { previous: slot, next: slot }
-                }
-                Entry::Occupied(entry) => {
-                    let first = *entry.get();
-                    let last = std::mem::replace(&mut self.links[first as usize].previous, slot);
-                    self.links[last as usize].next = slot;
-                    Link { previous: last, next: first }
-                }
-            };
+        // A small table is sparse for speed, and a large one dense for memory.
+        let buckets = self.firsts.len();
+        if self.len >= if buckets < 2 * MOST_KEPT { buckets / 4 } else { buckets * 2 } {
+            self.grow(&key_of);
+        }
+        self.len += 1;
+        self.link(slot, key_of(slot));
+    }
+
+    #[inline]
+    fn link(&mut self, slot: Slot, key: Key) {
+        let bucket = self.bucket(key);
+        self.links[slot as usize] = match self.firsts[bucket] {
+            NONE => {
+                self.firsts[bucket] = slot;
+                Link { previous: slot, next: slot }
+            }
+            first => {
+                let last = std::mem::replace(&mut self.links[first as usize].previous, slot);
+                self.links[last as usize].next = slot;
+                Link { previous: last, next: first }
+            }
+        };
+    }
+
+    /// Splits each bucket in two, in place.
+    #[cold]
+    fn grow(&mut self, key_of: &impl Fn(Slot) -> Key) {
+        let before = self.firsts.len();
+        reserve_for(&mut self.firsts, 2 * before);
+        self.firsts.resize((2 * before).max(16), NONE);
+        for bucket in 0..before {
+            let first = std::mem::replace(&mut self.firsts[bucket], NONE);
+            let mut slot = first;
+            while slot != NONE {
+                let next = self.links[slot as usize].next;
+                self.link(slot, key_of(slot));
+                slot = if next == first { NONE } else { next };
+            }
+        }
     }
 
     #[inline]
@@ -76,14 +118,10 @@ impl Chains {
         self.links[previous as usize].next = next;
         self.links[next as usize].previous = previous;
         self.links[slot as usize] = UNLINKED;
-        if let Ok(mut entry) =
-            self.firsts.find_entry(self.hasher.hash_one(key), |&first| first == slot)
-        {
-            if next == slot {
-                entry.remove();
-            } else {
-                *entry.get_mut() = next;
-            }
+        self.len -= 1;
+        let bucket = self.bucket(key);
+        if self.firsts[bucket] == slot {
+            self.firsts[bucket] = if next == slot { NONE } else { next };
         }
     }
 }

@@ -6,7 +6,18 @@ use super::Key;
 pub type Slot = u32;
 pub const NONE: Slot = Slot::MAX;
 /// A queue that held more than this frees its memory when it empties.
-const MOST_KEPT: usize = 1 << 16;
+pub const MOST_KEPT: usize = 1 << 16;
+/// Allocators map a block this large apart, and unmap it when it is freed.
+const MAPPED_APART_BYTES: usize = 32 << 20;
+
+/// Makes room for `len` elements. A long vector takes one leap, as untouched pages cost nothing
+/// and doubling would leave each outgrown copy resident.
+#[inline]
+pub fn reserve_for<T>(vector: &mut Vec<T>, len: usize) {
+    if len > vector.capacity() && len > MOST_KEPT {
+        vector.reserve(len.max(MAPPED_APART_BYTES / size_of::<T>()) - vector.len());
+    }
+}
 
 #[derive(Debug)]
 pub struct Node<T> {
@@ -54,11 +65,8 @@ impl<T: Copy> List<T> {
         let slot = match self.nodes.get_mut(self.free as usize) {
             Some(vacant) => std::mem::replace(&mut self.free, std::mem::replace(vacant, node).next),
             None => {
-                if self.nodes.capacity() == MOST_KEPT && self.nodes.len() == MOST_KEPT {
-                    // One leap, to a size that allocators map apart and unmap when freed. Doubling
-                    // would leave each outgrown copy resident.
-                    self.nodes.reserve_exact(15 * MOST_KEPT);
-                }
+                let len = self.nodes.len() + 1;
+                reserve_for(&mut self.nodes, len);
                 self.nodes.push(node);
                 self.nodes.len() as Slot - 1
             }

@@ -53,10 +53,9 @@ impl<T: Copy> Unexpected<T> {
     /// A message with exactly `key` whose value passes `test`.
     pub fn find_where(&mut self, key: Key, test: impl Fn(T) -> bool) -> Option<Slot> {
         self.index_until(Shape::EXACT, |_| false);
-        let first = self.first_indexed(Pattern { key, shape: Shape::EXACT })?;
         self.indexes[Shape::EXACT.index()]
-            .outside_in(first)
-            .find(|&slot| test(self.list[slot].value))
+            .outside_in(key)
+            .find(|&slot| self.list[slot].key == key && test(self.list[slot].value))
     }
 
     #[inline]

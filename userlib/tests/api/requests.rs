@@ -207,6 +207,7 @@ fn a_scope_that_fails_or_panics_releases_its_slices() {
                 scope.irecv(1, 3, &mut room).map(drop)
             });
             assert!(matches!(failed, Err(Error::TooLong { .. })), "{failed:?}");
+            meet(endpoint)?;
             meet(endpoint)
         },
         |endpoint| {
@@ -215,7 +216,7 @@ fn a_scope_that_fails_or_panics_releases_its_slices() {
             endpoint.send(0, 3, &[1u8; 5])?;
             meet(endpoint)?;
             assert_eq!(endpoint.try_probe(0, 2)?, None);
-            Ok(())
+            meet(endpoint)
         },
     );
 }
