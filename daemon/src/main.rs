@@ -2,7 +2,10 @@
 
 mod agent;
 mod channel;
+mod daemon;
+mod node;
 mod run;
+mod status;
 
 use clap::{Parser, Subcommand};
 
@@ -20,6 +23,10 @@ struct Cli {
 enum Command {
     /// Run a program as the ranks of a job, on this host or several
     Run(run::Options),
+    /// Serve this host's ranks: kernel bypass without privilege, named jobs, status and metrics
+    Daemon(daemon::Options),
+    /// Show the nodes, the jobs, and what each rank is doing
+    Status(status::Options),
     /// Serve one host for `unisono run`, over standard input and output
     #[command(hide = true)]
     Agent,
@@ -29,6 +36,8 @@ enum Command {
 async fn main() {
     let result = match Cli::parse().command {
         Command::Run(options) => run::run(options).await,
+        Command::Daemon(options) => daemon::run(options).await.map(|()| 0),
+        Command::Status(options) => status::run(&options).map(|()| 0),
         Command::Agent => agent::serve().await.map(|()| 0),
     };
     let status = result.unwrap_or_else(|error| {

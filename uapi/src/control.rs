@@ -1,7 +1,9 @@
-//! Messages between a rank and its host's agent, and the framing of every control stream.
+//! Messages between a rank and its host's agent or daemon, and the framing of every control stream.
 //!
 //! A message is a version byte, a 32-bit length, and that many bytes of postcard.
 
+use crate::named::{Admission, Application, PeerNews, Ticket};
+use crate::status::{NodeStatus, Place, Report};
 use crate::{Rank, WIRE_VERSION};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::net::IpAddr;
@@ -12,6 +14,10 @@ pub const AGENT_VARIABLE: &str = "UNISONO_AGENT";
 pub const RANK_VARIABLE: &str = "UNISONO_RANK";
 /// The variable that holds the number of ranks.
 pub const SIZE_VARIABLE: &str = "UNISONO_SIZE";
+/// Where a daemon listens, unless it is configured otherwise.
+pub const DAEMON_SOCKET: &str = "/run/unisono/daemon.sock";
+/// The largest message that an agent or daemon takes from a client.
+pub const MAX_REQUEST_BYTES: usize = 64 << 10;
 /// The largest control message.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 const PREFIX_BYTES: usize = 5;
@@ -88,12 +94,12 @@ pub enum Departure {
     Died,
 }
 
-/// From a rank to its agent.
+/// From a rank to its agent or daemon.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum FromRank {
-    /// The first message, answered by [`ToRank::Welcome`].
+    /// The first message to an agent, answered by [`ToRank::Welcome`].
     Join(Rank),
-    /// The second, answered by [`ToRank::Directory`] once every rank has sent its own.
+    /// The second. An agent answers with [`ToRank::Directory`] once every rank has sent its own.
     Card(Card),
     /// The program was given an error about this peer. If both fail, the peer failed first.
     Blames(Rank),
@@ -101,19 +107,39 @@ pub enum FromRank {
     Notice(String),
     /// The endpoint has closed in good order.
     Goodbye,
+    /// The first message to a daemon, from a rank that some launcher started. It has no answer.
+    Visit(Place),
+    /// The first message to a daemon, for a place in a named job. Answered by [`ToRank::Admitted`].
+    Apply(Application),
+    /// The first message to a daemon, from a rank of the job of this name that lost its last one.
+    Resume(String, Ticket),
+    /// The first and only message of `unisono status`, answered by [`ToRank::Status`].
+    AskStatus,
+    /// The answer to [`ToRank::AskReport`].
+    Report(Report),
 }
 
-/// From an agent to a rank.
+/// From an agent or daemon to a rank.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ToRank {
     /// The job.
     Welcome(Plan),
-    /// The rank may not join, and why.
+    /// Why the client is not served, or no longer. The connection ends.
     Rejected(String),
     /// Every rank's card.
     Directory(Vec<Card>),
     /// A rank has left.
     Left(Rank, Departure),
+    /// A place in a named job.
+    Admitted(Admission),
+    /// News of a named job, which starts once the rank has sent its card.
+    Peer(PeerNews),
+    /// Why the rank has lost its place in a named job for good. The connection ends.
+    Evicted(String),
+    /// Somebody wants to know how the rank is doing.
+    AskReport,
+    /// This node, and then every other that it knows.
+    Status(Vec<NodeStatus>),
 }
 
 /// Why a control stream cannot be read.
@@ -124,9 +150,9 @@ pub enum DecodeError {
         "it speaks wire version {0}, not {WIRE_VERSION}: use one release of Unisono throughout"
     )]
     Version(u8),
-    /// The length is over [`MAX_MESSAGE_BYTES`].
-    #[error("a control message of {0} bytes is over the limit of {MAX_MESSAGE_BYTES}")]
-    TooLong(usize),
+    /// The length, which is over the limit that follows it.
+    #[error("a control message of {0} bytes is over the limit of {1}")]
+    TooLong(usize, usize),
     /// The bytes are no message.
     #[error("a control message is malformed: {0}")]
     Malformed(#[from] postcard::Error),
@@ -143,6 +169,14 @@ pub fn encode(message: &impl Serialize) -> Vec<u8> {
 
 /// The first message in `bytes` and the bytes it took, or `None` if it is not all there yet.
 pub fn decode<M: DeserializeOwned>(bytes: &[u8]) -> Result<Option<(M, usize)>, DecodeError> {
+    decode_within(bytes, MAX_MESSAGE_BYTES)
+}
+
+/// Like [`decode`], for messages of up to `limit` bytes.
+pub fn decode_within<M: DeserializeOwned>(
+    bytes: &[u8],
+    limit: usize,
+) -> Result<Option<(M, usize)>, DecodeError> {
     let Some(([version, len @ ..], rest)) = bytes.split_first_chunk::<PREFIX_BYTES>() else {
         return Ok(None);
     };
@@ -150,8 +184,8 @@ pub fn decode<M: DeserializeOwned>(bytes: &[u8]) -> Result<Option<(M, usize)>, D
         return Err(DecodeError::Version(*version));
     }
     let len = u32::from_le_bytes(*len) as usize;
-    if len > MAX_MESSAGE_BYTES {
-        return Err(DecodeError::TooLong(len));
+    if len > limit {
+        return Err(DecodeError::TooLong(len, limit));
     }
     let Some(body) = rest.get(..len) else { return Ok(None) };
     Ok(Some((postcard::from_bytes(body)?, PREFIX_BYTES + len)))
@@ -176,6 +210,6 @@ mod tests {
     fn other_versions_and_huge_lengths_are_refused_from_the_prefix() {
         assert!(matches!(decode::<FromRank>(b"Welcome"), Err(DecodeError::Version(b'W'))));
         let huge = [WIRE_VERSION, 255, 255, 255, 255];
-        assert!(matches!(decode::<FromRank>(&huge), Err(DecodeError::TooLong(_))));
+        assert!(matches!(decode::<FromRank>(&huge), Err(DecodeError::TooLong(..))));
     }
 }

@@ -1,13 +1,16 @@
 //! Every byte layout that crosses a process or a host. Little-endian, versioned, without I/O.
 #![forbid(unsafe_code)]
 
+pub mod cluster;
 pub mod control;
 pub mod frame;
 mod ids;
 pub mod launch;
+pub mod named;
 pub mod packet;
 pub mod pmi;
 pub mod shm;
+pub mod status;
 
 pub use ids::{Context, Rank, Tag};
 

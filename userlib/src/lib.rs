@@ -22,6 +22,8 @@ mod endpoint;
 mod error;
 mod job;
 #[doc(hidden)]
+pub mod line;
+#[doc(hidden)]
 pub mod matching;
 mod protocol;
 pub mod settings;

@@ -2,9 +2,10 @@
 
 use crate::{Error, Result};
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use toml::de::{DeTable, DeValue};
+use unisono_uapi::control::DAEMON_SOCKET;
 
 /// The variable that names the settings file.
 pub const FILE_VARIABLE: &str = "UNISONO_CONFIG";
@@ -61,6 +62,10 @@ pub struct Settings {
     pub max_unmatched: u32,
     /// How long a host may be silent before its ranks count as gone.
     pub host_timeout: Duration,
+    /// The socket of this host's daemon, or `None` to do without one.
+    pub daemon: Option<PathBuf>,
+    /// Whether a thread moves unfinished transfers along at once while the program computes.
+    pub progress_thread: bool,
 }
 
 impl Default for Settings {
@@ -73,6 +78,8 @@ impl Default for Settings {
             bulk: None,
             max_unmatched: 4_000_000,
             host_timeout: Duration::from_secs(10),
+            daemon: Some(DAEMON_SOCKET.into()),
+            progress_thread: false,
         }
     }
 }
@@ -93,6 +100,10 @@ fn choose<T: Copy>(text: &str, choices: &[(&str, T)]) -> Option<T> {
     choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|(_, value)| *value)
 }
 
+fn switch(text: &str) -> Option<bool> {
+    choose(text, &[("on", true), ("true", true), ("off", false), ("false", false)])
+}
+
 /// Every setting.
 pub const DEFINITIONS: &[Definition] = &[
     Definition {
@@ -110,10 +121,7 @@ pub const DEFINITIONS: &[Definition] = &[
         name: "seal",
         values: "on|off",
         help: "Encrypt and authenticate network packets; off keeps a CRC, for a trusted fabric",
-        set: |settings, text| {
-            choose(text, &[("on", true), ("true", true), ("off", false), ("false", false)])
-                .map(|seal| settings.seal = seal)
-        },
+        set: |settings, text| switch(text).map(|seal| settings.seal = seal),
     },
     Definition {
         name: "interface",
@@ -163,6 +171,21 @@ pub const DEFINITIONS: &[Definition] = &[
             let seconds = text.parse().ok().filter(|seconds| (2..=86_400).contains(seconds));
             seconds.map(|seconds| settings.host_timeout = Duration::from_secs(seconds))
         },
+    },
+    Definition {
+        name: "daemon",
+        values: "/run/unisono/daemon.sock|PATH|off",
+        help: "The daemon's socket on each host, by its absolute path",
+        set: |settings, text| {
+            let path = (switch(text) != Some(false)).then(|| PathBuf::from(text));
+            path.as_ref().is_none_or(|path| path.is_absolute()).then(|| settings.daemon = path)
+        },
+    },
+    Definition {
+        name: "progress-thread",
+        values: "off|on",
+        help: "Move unfinished transfers on another core while the program computes",
+        set: |settings, text| switch(text).map(|is_on| settings.progress_thread = is_on),
     },
 ];
 

@@ -30,12 +30,13 @@ pub fn run<R: Send>(ranks: u32, body: impl Fn(&mut Endpoint) -> Result<R> + Sync
     run_with(ranks, &Settings::default(), body)
 }
 
-/// Like [`run`], with `settings`. The `udp` driver runs over loopback.
+/// Like [`run`], with `settings`. The `udp` driver runs over loopback, and no daemon is used.
 pub fn run_with<R: Send>(
     ranks: u32,
     settings: &Settings,
     body: impl Fn(&mut Endpoint) -> Result<R> + Sync,
 ) -> Vec<R> {
+    let settings = &Settings { daemon: None, ..settings.clone() };
     let plan = Plan::new(
         unisono_drivers::random().expect("the kernel gives random bytes"),
         vec![0; ranks as usize],
@@ -113,7 +114,7 @@ impl Coordinator {
                         }
                     }
                     FromRank::Goodbye => departure = Departure::Closed,
-                    FromRank::Blames(_) | FromRank::Notice(_) => {}
+                    _ => {}
                 }
             }
         }

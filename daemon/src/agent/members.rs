@@ -1,145 +1,131 @@
-//! The agent's side of each rank's control connection.
+//! The ranks that an agent has started, as the roster of its node.
 
-use crate::channel::{Reader, Writer};
+use crate::channel::Writer;
+use crate::node::{self, Client, Connection, Node, Policy, Quota, Reason, Refusal, Roster, lock};
+use rustix::net::Shutdown;
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard};
-use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::oneshot;
-use tokio::task::JoinSet;
-use unisono_drivers::unix;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+use tokio::sync::{oneshot, watch};
 use unisono_uapi::Rank;
 use unisono_uapi::control::{self, Departure, FromRank, Plan, ToRank};
 use unisono_uapi::launch::FromAgent;
+use unisono_uapi::status::{Health, NodeStatus, Place};
 
 enum Seat {
     Vacant,
     Taken {
-        writer: Writer,
         /// Another handle on the socket, to end it though a forked child holds the far end.
-        socket: std::os::unix::net::UnixStream,
+        socket: OwnedFd,
         /// Resolves once all that the rank said has been passed on.
-        drained: Option<oneshot::Receiver<()>>,
+        drained: oneshot::Receiver<()>,
     },
     Left,
-}
-
-struct State {
-    seats: HashMap<Rank, Seat>,
-    /// Everything told so far, for ranks that join later.
-    news: Vec<u8>,
 }
 
 /// The ranks of this host, as members of the job.
 pub struct Members {
     plan: Plan,
     launcher: Writer,
-    state: Mutex<State>,
+    seats: Mutex<HashMap<Rank, Seat>>,
+    /// Everything told so far, encoded. Each rank reads it at its own pace.
+    news: watch::Sender<Vec<u8>>,
+}
+
+pub struct Member {
+    members: Arc<Members>,
+    rank: Rank,
+    /// How much of the news it has been sent.
+    told: usize,
+    _is_serving: oneshot::Sender<()>,
 }
 
 impl Members {
     pub fn new(plan: Plan, ranks: impl Iterator<Item = Rank>, launcher: Writer) -> Arc<Self> {
-        let state =
-            State { seats: ranks.map(|rank| (rank, Seat::Vacant)).collect(), news: Vec::new() };
-        Arc::new(Self { plan, launcher, state: Mutex::new(state) })
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().expect("no holder panics")
+        let seats = Mutex::new(ranks.map(|rank| (rank, Seat::Vacant)).collect());
+        Arc::new(Self { plan, launcher, seats, news: watch::Sender::default() })
     }
 
     pub async fn accept_from(self: Arc<Self>, listener: OwnedFd) -> io::Result<()> {
-        let listener = UnixListener::from_std(listener.into())?;
-        let mut connections = JoinSet::new();
-        loop {
-            let (socket, _) = listener.accept().await?;
-            if unix::own_users_process(&socket).is_some() {
-                connections.spawn(self.clone().serve(socket.into_std()?));
-            }
-            while connections.try_join_next().is_some() {}
-        }
-    }
-
-    async fn serve(self: Arc<Self>, socket: std::os::unix::net::UnixStream) -> io::Result<()> {
-        let (reading, writing) = UnixStream::from_std(socket.try_clone()?)?.into_split();
-        let (mut reader, (writer, _)) = (Reader::new(reading), Writer::new(writing));
-        let (_is_serving, drained) = oneshot::channel();
-        let seated = match reader.next().await {
-            Ok(Some(FromRank::Join(rank))) => {
-                self.seat(rank, &writer, socket, drained).map(|()| rank)
-            }
-            Ok(_) => Err("it did not ask to join".into()),
-            Err(error) => Err(error.to_string()),
-        };
-        let Ok(rank) = seated.map_err(|why| writer.send(&ToRank::Rejected(why))) else {
-            return Ok(());
-        };
-        let mut departure = Departure::Died;
-        while let Ok(Some(message)) = reader.next().await {
-            match message {
-                FromRank::Card(card) => self.launcher.send(&FromAgent::Card(rank, card)),
-                FromRank::Blames(other) => self.launcher.send(&FromAgent::Blames(rank, other)),
-                FromRank::Notice(text) => self.launcher.send(&FromAgent::Notice(text)),
-                FromRank::Goodbye => departure = Departure::Closed,
-                FromRank::Join(_) => break,
-            }
-        }
-        self.state().seats.insert(rank, Seat::Left);
-        self.launcher.send(&FromAgent::Left(rank, departure));
-        Ok(())
-    }
-
-    fn seat(
-        &self,
-        rank: Rank,
-        writer: &Writer,
-        socket: std::os::unix::net::UnixStream,
-        drained: oneshot::Receiver<()>,
-    ) -> Result<(), String> {
-        let State { seats, news } = &mut *self.state();
-        match seats.get_mut(&rank) {
-            Some(seat @ Seat::Vacant) => {
-                writer.send(&ToRank::Welcome(self.plan.clone()));
-                writer.send_bytes(news.clone());
-                *seat = Seat::Taken { writer: writer.clone(), socket, drained: Some(drained) };
-                Ok(())
-            }
-            Some(_) => Err(format!(
-                "rank {rank} has joined once already: a rank calls `init` once, in one process"
-            )),
-            None => Err(format!("rank {rank} was not started on this host")),
-        }
+        let identity = NodeStatus::bare(node::host_name(), None, Health::NoDaemon);
+        let policy = Policy { serves_all_users: false, quota: Quota::UNLIMITED };
+        Node::new(identity, policy).serve(listener, self).await
     }
 
     pub fn tell_all(&self, message: &ToRank) {
-        let bytes = control::encode(message);
-        let mut state = self.state();
-        for seat in state.seats.values() {
-            if let Seat::Taken { writer, .. } = seat {
-                writer.send_bytes(bytes.clone());
-            }
-        }
-        state.news.extend(bytes);
+        self.news.send_modify(|news| news.extend(control::encode(message)));
     }
 
     /// `rank`'s process has ended. Returns once the launcher has been told that it left.
     pub async fn see_off(&self, rank: Rank) {
-        let drained = match self.state().seats.get_mut(&rank) {
-            Some(Seat::Taken { socket, drained, .. }) => {
+        let seat = lock(&self.seats).insert(rank, Seat::Left);
+        match seat {
+            Some(Seat::Taken { socket, drained }) => {
                 // What is already in the socket can still be read.
-                let _ = socket.shutdown(std::net::Shutdown::Both);
-                drained.take()
+                let _ = rustix::net::shutdown(socket, Shutdown::Both);
+                let _ = drained.await;
             }
-            Some(seat @ Seat::Vacant) => {
-                *seat = Seat::Left;
-                self.launcher.send(&FromAgent::Left(rank, Departure::Died));
-                None
-            }
-            Some(Seat::Left) | None => None,
-        };
-        if let Some(drained) = drained {
-            let _ = drained.await;
+            Some(Seat::Vacant) => self.launcher.send(&FromAgent::Left(rank, Departure::Died)),
+            Some(Seat::Left) | None => {}
         }
+    }
+}
+
+impl Roster for Members {
+    type Member = Member;
+
+    async fn admit(
+        self: &Arc<Self>,
+        _client: &Client,
+        request: FromRank,
+        connection: &mut Connection,
+    ) -> Result<Member, Refusal> {
+        let FromRank::Join(rank) = request else { return Err(Refusal::out_of_turn()) };
+        match lock(&self.seats).get_mut(&rank) {
+            Some(seat @ Seat::Vacant) => {
+                let socket = connection.line().as_fd().try_clone_to_owned();
+                let socket = socket.map_err(|error| Reason::Quota.because(error))?;
+                let (_is_serving, drained) = oneshot::channel();
+                *seat = Seat::Taken { socket, drained };
+                connection.line().send(&ToRank::Welcome(self.plan.clone()));
+                Ok(Member { members: self.clone(), rank, told: 0, _is_serving })
+            }
+            Some(_) => Err(Reason::Job.because(format_args!(
+                "rank {rank} has joined once already: a rank calls `init` once, in one process"
+            ))),
+            None => {
+                Err(Reason::Job.because(format_args!("rank {rank} was not started on this host")))
+            }
+        }
+    }
+}
+
+impl node::Member for Member {
+    fn place(&self) -> (Place, Option<String>) {
+        let plan = &self.members.plan;
+        (Place { job: plan.job, size: plan.host_of.len() as u32, rank: self.rank }, None)
+    }
+
+    fn hear(&mut self, message: FromRank) -> Result<(), Refusal> {
+        self.members.launcher.send(&match message {
+            FromRank::Card(card) => FromAgent::Card(self.rank, card),
+            FromRank::Blames(other) => FromAgent::Blames(self.rank, other),
+            FromRank::Notice(text) => FromAgent::Notice(text),
+            _ => return Err(Refusal::out_of_turn()),
+        });
+        Ok(())
+    }
+
+    async fn news(&mut self) -> Result<Vec<u8>, Refusal> {
+        let mut news = self.members.news.subscribe();
+        let news =
+            news.wait_for(|news| news.len() > self.told).await.expect("`self` holds the sender");
+        Ok(news[std::mem::replace(&mut self.told, news.len())..].to_vec())
+    }
+
+    fn leave(self, departure: Departure) {
+        lock(&self.members.seats).insert(self.rank, Seat::Left);
+        self.members.launcher.send(&FromAgent::Left(self.rank, departure));
     }
 }

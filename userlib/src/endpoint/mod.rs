@@ -12,7 +12,7 @@ pub use probe::Matched;
 pub use request::{Completion, RecvStorage, Request, SendStorage, Storage};
 pub use scope::Scope;
 
-use crate::job::Agent;
+use crate::job::Control;
 use crate::protocol::{Engine, OpId};
 use crate::station::{Attempt, Keeper, Look, Patience, Shared, Visit};
 use crate::{Driver, Result, Settings, Status};
@@ -55,10 +55,10 @@ impl Endpoint {
         rank: Rank,
         size: u32,
         engine: Engine<Lanes>,
-        agent: Option<Agent>,
+        control: Control,
         settings: &Settings,
     ) -> Result<Self> {
-        let shared = Shared::new(engine, agent, settings)?;
+        let shared = Shared::new(engine, control, settings)?;
         Ok(Self {
             keeper: Keeper::start(&shared)?,
             shared,

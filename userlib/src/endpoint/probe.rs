@@ -3,7 +3,7 @@
 use super::receive::unless_timed_out;
 use super::{Endpoint, Plain};
 use crate::matching::Pattern;
-use crate::protocol::{Claimed, Region};
+use crate::protocol::{Held, Region};
 use crate::station::{Orphan, Patience, leave_orphan};
 use crate::{Error, Filter, Result, Source, Status};
 use std::time::Instant;
@@ -14,7 +14,7 @@ use std::time::Instant;
 pub struct Matched {
     endpoint: u64,
     status: Status,
-    message: Option<Claimed>,
+    message: Option<Held>,
 }
 
 impl Matched {
@@ -91,7 +91,9 @@ impl Endpoint {
         Region::of_mut(buffer).check(matched.status)?;
         let is_ours = matched.endpoint == self.shared.id;
         let message = matched.message.take_if(|_| is_ours).ok_or(Error::StaleHandle)?;
-        self.visit().receive_claimed(message, buffer)
+        let mut visit = self.visit();
+        let message = visit.core.redeem(message);
+        visit.receive_claimed(message, buffer)
     }
 
     fn peek(&self, pattern: Pattern, patience: Patience) -> Result<Status> {
@@ -103,7 +105,7 @@ impl Endpoint {
     fn claim(&self, pattern: Pattern, patience: Patience) -> Result<Matched> {
         let mut visit = self.visit();
         let slot = visit.find_queued(pattern, patience)?;
-        let message = visit.core.claim(slot);
-        Ok(Matched { endpoint: self.shared.id, status: message.status(), message: Some(message) })
+        let status = visit.core.status_at(slot);
+        Ok(Matched { endpoint: self.shared.id, status, message: Some(visit.core.hold(slot)) })
     }
 }

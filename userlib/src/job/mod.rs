@@ -1,10 +1,14 @@
 //! Joining a job: learning the plan, opening devices, and trading cards with the other ranks.
 
 mod agent;
+mod control;
+mod daemon;
 mod network;
 mod pmi;
+mod report;
 
 pub use agent::Agent;
+pub use control::Control;
 
 use crate::protocol::Engine;
 use crate::{Endpoint, Error, Result, Settings};
@@ -14,6 +18,7 @@ use unisono_drivers::shm::{Listener, Shm};
 use unisono_drivers::{random, unix};
 use unisono_uapi::Rank;
 use unisono_uapi::control::*;
+use unisono_uapi::status::Place;
 
 pub fn join_from_environment(settings: &Settings) -> Result<Endpoint> {
     let Ok(name) = std::env::var(AGENT_VARIABLE) else {
@@ -31,38 +36,14 @@ pub fn join_from_environment(settings: &Settings) -> Result<Endpoint> {
     let socket = unix::connect(name, SocketType::STREAM).map_err(|errno| {
         Error::Join(format!("no agent of this user answers in this network namespace: {errno}"))
     })?;
-    rustix::io::ioctl_fionbio(&socket, false).map_err(std::io::Error::from)?;
     join(Rank(rank), Agent::new(socket), settings)
 }
 
-/// Sends `question`, and returns what `pick` finds in the answer.
-fn ask<T>(
-    agent: &mut Agent,
-    question: &FromRank,
-    pick: impl FnOnce(ToRank) -> Option<T>,
-) -> Result<T> {
-    agent.tell(question);
-    let problem = match agent.next() {
-        Ok(ToRank::Rejected(why)) => why,
-        Ok(ToRank::Left(rank, _)) => {
-            agent.tell(&FromRank::Blames(rank));
-            format!("rank {rank} ended before it had joined")
-        }
-        Ok(answer) => {
-            return pick(answer)
-                .ok_or_else(|| Error::Join("the agent's answer makes no sense".into()));
-        }
-        Err(error) => format!("the launcher is lost ({error})"),
-    };
-    Err(Error::Join(problem))
-}
-
 pub fn join(rank: Rank, mut agent: Agent, settings: &Settings) -> Result<Endpoint> {
-    let plan = ask(&mut agent, &FromRank::Join(rank), |answer| match answer {
+    let plan = agent.ask(&FromRank::Join(rank), |answer| match answer {
         ToRank::Welcome(plan) if rank.index() < plan.host_of.len() => Some(plan),
         _ => None,
     })?;
-    agent.ranks = plan.host_of.len() as u32;
     assemble(rank, &plan, Some(agent), None, settings)
 }
 
@@ -81,7 +62,7 @@ fn assemble(
     let cards = match (&mut agent, pmi) {
         (None, None) => vec![card],
         (None, Some(session)) => session.trade(card)?,
-        (Some(agent), _) => ask(agent, &FromRank::Card(card), |answer| match answer {
+        (Some(agent), _) => agent.ask(&FromRank::Card(card), |answer| match answer {
             ToRank::Directory(cards) if cards.len() == plan.host_of.len() => Some(cards),
             _ => None,
         })?,
@@ -101,5 +82,11 @@ fn assemble(
     let lanes = Lanes::new(Shm::new(listener, plan.job, rank, &names)?, net);
     let limits: Vec<_> = cards.iter().map(|card| card.max_unmatched).collect();
     let engine = Engine::new(lanes, rank, &limits, settings.bulk);
-    Endpoint::new(rank, cards.len() as u32, engine, agent, settings)
+    let size = cards.len() as u32;
+    let is_launched = agent.is_some() || size > 1;
+    let mut control = Control::new(Place { job: plan.job, size, rank }, agent)?;
+    if is_launched {
+        control.visit_daemon(settings)?;
+    }
+    Endpoint::new(rank, size, engine, control, settings)
 }

@@ -101,6 +101,12 @@ impl Pattern {
         (self.shape.0 & Shape::ANY_SOURCE == 0).then_some(self.key.peer)
     }
 
+    /// The context and tags that it accepts.
+    pub fn filter(self) -> Filter {
+        let tag = (self.shape.0 & Shape::ANY_TAG == 0).then_some(self.key.tag);
+        Filter { context: self.key.context, tag }
+    }
+
     /// Whether it accepts `key`.
     #[inline]
     pub fn accepts(self, key: Key) -> bool {

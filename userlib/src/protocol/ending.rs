@@ -122,13 +122,15 @@ impl Core {
     /// Why a wait for `pattern`, which nothing queued matches, cannot succeed. `is_final` says
     /// that nothing is moving and that the caller will not stop waiting.
     pub fn doom(&mut self, pattern: Pattern, is_final: bool) -> Option<Error> {
+        self.awaited = Some(pattern);
         let gone = self.culprit(pattern).map(|rank| self.gone_error(rank));
         gone.or((is_final && self.only_self_can_send(pattern)).then_some(Error::Deadlock))
     }
 
     fn only_self_can_send(&self, pattern: Pattern) -> bool {
+        let is_alone = self.others_alive == 0 && (!self.is_open || self.peers.len() == 1);
         !self.peers[self.rank.index()].is_busy
-            && pattern.source().map_or(self.others_alive == 0, |rank| rank == self.rank)
+            && pattern.source().map_or(is_alone, |rank| rank == self.rank)
     }
 
     /// Whether only a further call by this rank could end the operation, given that nothing moves.

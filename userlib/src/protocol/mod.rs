@@ -10,6 +10,8 @@ mod op;
 mod outbound;
 mod peer;
 mod receive;
+mod rejoin;
+mod report;
 mod send;
 #[cfg(test)]
 mod tests;
@@ -17,9 +19,10 @@ mod waiting;
 
 pub use op::{Mode, OpId, Region};
 pub use receive::Caught;
+pub use rejoin::Held;
 pub use waiting::Claimed;
 
-use crate::matching::{Posted, Unexpected};
+use crate::matching::{Pattern, Posted, Unexpected};
 use crate::settings::Bulk;
 use crate::{Error, Result};
 use foldhash::HashMap;
@@ -71,7 +74,11 @@ pub struct Core {
     /// A failure that no wildcard receive has been told of.
     untold_failure: Option<Rank>,
     others_alive: usize,
+    /// Ranks may come late, and come again.
+    is_open: bool,
     is_closing: bool,
+    /// What the caller's blocking receive or probe waits for, which is in no queue.
+    pub awaited: Option<Pattern>,
     /// Counts the operations that have ended.
     pub finished: u64,
     /// A list for callers to reuse, so that they need not allocate one.
@@ -114,7 +121,9 @@ impl<T: Transport> Engine<T> {
             blamed: Cell::new(None),
             untold_failure: None,
             others_alive: max_unmatched.len() - 1,
+            is_open: false,
             is_closing: false,
+            awaited: None,
             finished: 0,
             scratch: Vec::new(),
         };

@@ -64,6 +64,8 @@ pub struct Peer {
     pub gone: Option<Gone>,
     /// Whether the peer has been found to have failed, as against closed.
     pub has_failed: bool,
+    /// How many processes have held the rank so far.
+    pub holders: u32,
 }
 
 impl Peer {
@@ -73,6 +75,7 @@ impl Peer {
             short_limit,
             max_unmatched,
             is_orderly: true,
+            holders: 1,
             ..Self::default()
         }
     }

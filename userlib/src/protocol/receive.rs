@@ -205,6 +205,7 @@ impl Core {
                 // SAFETY: as above; the block is ours, and `take_over` checked `len`.
                 unsafe { region.put(0, std::slice::from_raw_parts(block.start(), len)) };
             }
+            Some(Body::Former(payload)) => return self.deliver_former(id, payload),
             _ if is_gone => return self.finish(id, Outcome::PeerGone),
             Some(Body::Located(location)) => {
                 self.op(id).state = State::Pulling;

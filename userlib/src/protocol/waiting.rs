@@ -25,18 +25,13 @@ pub struct Waiting {
     pub body: u32,
 }
 
+const _: () = assert!(size_of::<Waiting>() == 16);
+
 /// A message taken out of the queue, which only its holder can receive.
 #[derive(Debug)]
 pub struct Claimed {
     pub(super) key: Key,
     pub(super) waiting: Waiting,
-}
-
-impl Claimed {
-    #[inline]
-    pub fn status(&self) -> Status {
-        self.key.status(self.waiting.len)
-    }
 }
 
 /// A waiting message's payload, or the way to it.
@@ -45,6 +40,9 @@ pub enum Body {
     Staged(AlignedBytes),
     Handed(Block),
     Located(Location),
+    /// The sender's rank has passed to another process, which is owed nothing for this message.
+    /// Holds the payload, if all of it had come.
+    Former(Option<Box<Body>>),
 }
 
 /// The bodies of waiting messages.

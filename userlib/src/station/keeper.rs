@@ -1,11 +1,19 @@
 //! The thread that takes over an endpoint left idle, so that a send that has returned is delivered.
+//!
+//! As a progress thread it takes over sooner, polls while a transfer lasts, and keeps off the
+//! owner's core.
 
-use super::{ARMED, NUDGED, PARKED, READABLE, Shared, Station};
+use super::{ARMED, EAGER, NUDGED, PARKED, READABLE, Shared, Station};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use std::io;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use unisono_drivers::{Doing, Flush, Nanos, Transport, unix};
+use unisono_drivers::{Doing, Flush, Nanos, Transport, now, unix};
+use unisono_uapi::status::Activity;
+
+/// A progress thread with unfinished operations polls for this long after anything has moved.
+const EAGER_SPIN: Nanos = 500_000;
 
 #[derive(Debug)]
 pub struct Keeper {
@@ -43,8 +51,20 @@ fn without_signals<R>(spawn: impl FnOnce() -> R) -> R {
     result
 }
 
+/// If this thread has inherited a pinning to one CPU, moves it to the others that it may use.
+fn leave_owners_cpu() {
+    let Some(own) = sched_getaffinity(None).ok().filter(|own| own.count() == 1) else { return };
+    let mut others = CpuSet::new();
+    (0..CpuSet::MAX_CPU).filter(|&cpu| !own.is_set(cpu)).for_each(|cpu| others.set(cpu));
+    // It fails if there are none, and the thread then takes turns with the owner.
+    let _ = sched_setaffinity(None, &others);
+}
+
 fn keep(shared: &Shared) {
     let Shared { gate, pace, .. } = shared;
+    if gate.has(EAGER) {
+        leave_owners_cpu();
+    }
     let all = [&[pace.descriptor()], &shared.descriptors[..]].concat();
     let (timer, stations) = all.split_at(1);
     // SAFETY: `shared` keeps them all open.
@@ -69,11 +89,23 @@ fn keep(shared: &Shared) {
 fn stand_in(shared: &Shared, station: &mut Station, visits: u64) -> Option<Nanos> {
     shared.pace.stop();
     shared.tidy(station);
-    station.attend();
-    while station.engine.progress(Flush::All) {
+    station.attend(Activity::Computing);
+    let mut spin_until = 0;
+    loop {
+        let has_moved = station.engine.progress(Flush::All);
         if shared.gate.visits() != visits {
             shared.gate.post(PARKED);
             return Some(0);
+        }
+        if has_moved && shared.gate.has(EAGER) {
+            spin_until = now() + EAGER_SPIN;
+        } else if !has_moved {
+            if now() >= spin_until || !station.engine.core.has_operations() {
+                break;
+            }
+            // The core may be another rank's.
+            std::thread::yield_now();
+            station.engine.attend();
         }
     }
     station.engine.core.heap.trim();

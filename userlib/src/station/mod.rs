@@ -10,7 +10,7 @@ pub use keeper::Keeper;
 pub use registry::{Orphan, leave_orphan};
 pub use wait::{Attempt, Look, Patience};
 
-use crate::job::Agent;
+use crate::job::Control;
 use crate::protocol::Engine;
 use crate::{Gone, Settings};
 use gate::{FIRST_NOTICE, Gate};
@@ -22,7 +22,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use unisono_drivers::lanes::Lanes;
 use unisono_drivers::{Flush, Transport};
 use unisono_uapi::Rank;
-use unisono_uapi::control::{Departure, FromRank, ToRank};
+use unisono_uapi::control::Departure;
+use unisono_uapi::status::Activity;
 
 /// Requests have been dropped.
 const ORPHANS: u32 = FIRST_NOTICE;
@@ -34,12 +35,14 @@ const PARKED: u32 = FIRST_NOTICE << 2;
 const NUDGED: u32 = FIRST_NOTICE << 3;
 /// A descriptor is readable.
 const READABLE: u32 = FIRST_NOTICE << 4;
+/// The keeper serves as a progress thread. This one is never taken down.
+const EAGER: u32 = FIRST_NOTICE << 5;
 
 /// All that one thread at a time may touch.
 #[derive(Debug)]
 pub struct Station {
     pub engine: Engine<Lanes>,
-    agent: Option<Agent>,
+    control: Control,
     habits: wait::Habits,
 }
 
@@ -58,15 +61,18 @@ pub struct Shared {
 impl Shared {
     pub fn new(
         engine: Engine<Lanes>,
-        agent: Option<Agent>,
+        control: Control,
         settings: &Settings,
     ) -> io::Result<Arc<Self>> {
         let mut descriptors = engine.transport.descriptors();
-        descriptors.extend(agent.as_ref().map(Agent::descriptor));
-        let mut station = Station { engine, agent, habits: wait::Habits::new(settings.spin) };
+        descriptors.push(control.descriptor());
+        let mut station = Station { engine, control, habits: wait::Habits::new(settings.spin) };
         // News that was read along with the directory would wake no sleeper.
-        station.attend();
+        station.control.catch_up(&mut station.engine, Activity::Joining);
         let (gate, pace) = (Gate::new(station), Pace::new()?);
+        if settings.progress_thread {
+            gate.post(EAGER);
+        }
         Ok(registry::register(|id| Self { gate, pace, orphans: Mutex::default(), descriptors, id }))
     }
 
@@ -95,7 +101,10 @@ impl Shared {
             for orphan in self.orphans.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
                 match orphan {
                     Orphan::Request(id, buffer) => core.abandon(id, buffer),
-                    Orphan::Message(message) => core.discard(message),
+                    Orphan::Message(held) => {
+                        let message = core.redeem(held);
+                        core.discard(message);
+                    }
                 }
             }
         }
@@ -109,42 +118,17 @@ impl Drop for Shared {
 }
 
 impl Station {
-    /// The chores that cost system calls: new contacts, lost peers, and the agent's news.
-    pub fn attend(&mut self) {
+    /// The chores that cost system calls: new contacts, lost peers, and the control plane's news.
+    pub fn attend(&mut self, activity: Activity) {
         self.engine.attend();
-        let Some(agent) = &mut self.agent else { return };
-        loop {
-            match agent.poll() {
-                Ok(None) => break,
-                Ok(Some(ToRank::Left(rank, Departure::Closed))) => {
-                    self.engine.peer_left(rank, Gone::Closed)
-                }
-                Ok(Some(ToRank::Left(rank, Departure::Died))) => {
-                    self.engine.peer_left(rank, Gone::Died)
-                }
-                Ok(Some(_)) => {}
-                // Nobody is left to tell of deaths, so any wait could be endless.
-                Err(error) => {
-                    let cause = Gone::Broken(format!("the launcher is lost ({error})").into());
-                    (0..agent.ranks)
-                        .for_each(|rank| self.engine.peer_left(Rank(rank), cause.clone()));
-                    agent.mute();
-                }
-            }
-        }
+        self.control.attend(&mut self.engine, activity);
     }
 
-    /// Acknowledges what has arrived, and tells the agent that this rank leaves in good order.
+    /// Acknowledges what has arrived, and makes known that this rank leaves in good order.
     fn say_goodbye(&mut self) {
         self.engine.transport.arm();
         self.engine.transport.disarm();
-        self.tell_agent(Some(FromRank::Goodbye));
-    }
-
-    fn tell_agent(&mut self, last_words: Option<FromRank>) {
-        let Some(agent) = &mut self.agent else { return };
-        let blame = self.engine.core.blamed.get().map(FromRank::Blames);
-        blame.iter().chain(&last_words).for_each(|message| agent.tell(message));
+        self.control.take_leave(self.engine.core.blamed.get(), Departure::Closed);
     }
 }
 
@@ -165,7 +149,7 @@ impl Visit<'_> {
 
     /// Leaves at once, and tells peers to stop trusting the buffers on offer.
     pub fn abort(&mut self, ranks: impl Iterator<Item = Rank>) {
-        self.station.tell_agent(None);
+        self.station.control.take_leave(self.core.blamed.get(), Departure::Died);
         ranks.for_each(|rank| self.peer_left(rank, Gone::Disconnected));
     }
 
@@ -173,7 +157,7 @@ impl Visit<'_> {
     #[cold]
     fn catch_up(shared: &Shared, station: &mut Station) {
         if shared.gate.take(READABLE) {
-            station.attend();
+            station.attend(Activity::Messaging);
         }
         if shared.gate.take(NUDGED) {
             station.engine.progress(Flush::UnlessBurst);
@@ -181,7 +165,8 @@ impl Visit<'_> {
         if shared.gate.take(PARKED) {
             shared.pace.resume();
         }
-        if station.engine.transport.is_holding() {
+        let has_work_to_hand_over = shared.gate.has(EAGER) && station.engine.core.has_operations();
+        if has_work_to_hand_over || station.engine.transport.is_holding() {
             shared.pace.hurry();
         }
     }
@@ -190,7 +175,7 @@ impl Visit<'_> {
 impl Drop for Visit<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.shared.gate.has(PARKED | NUDGED | READABLE) || self.transport.is_holding() {
+        if self.shared.gate.has(PARKED | NUDGED | READABLE | EAGER) || self.transport.is_holding() {
             Self::catch_up(self.shared, self.station);
         }
         // SAFETY: a visit is inside from `Shared::visit` until here.

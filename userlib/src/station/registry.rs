@@ -1,13 +1,14 @@
 //! The process's open endpoints, for the two callers that hold none: a dropped request, and `exit`.
 
 use super::{ORPHANS, Shared};
-use crate::protocol::{Claimed, OpId};
+use crate::protocol::{Held, OpId};
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 use std::time::Duration;
 use unisono_drivers::{Flush, Nanos, Transport};
+use unisono_uapi::status::Activity;
 
 /// How long `exit` waits for peers to take what was sent.
 const EXIT_PATIENCE: Nanos = 5_000_000_000;
@@ -15,7 +16,7 @@ const EXIT_PATIENCE: Nanos = 5_000_000_000;
 /// Something dropped that its endpoint must still deal with.
 pub enum Orphan {
     Request(OpId, Box<dyn Send>),
-    Message(Claimed),
+    Message(Held),
 }
 
 impl std::fmt::Debug for Orphan {
@@ -71,7 +72,7 @@ extern "C" fn flush_at_exit() {
             shared.tidy(station);
             station.engine.transport.flush(Flush::All);
             while !station.engine.is_flushed() && unisono_drivers::now() < deadline {
-                station.attend();
+                station.attend(Activity::Messaging);
                 if !station.engine.progress(Flush::All) {
                     std::thread::sleep(Duration::from_micros(50));
                 }

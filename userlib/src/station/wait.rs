@@ -7,6 +7,7 @@ use std::mem::MaybeUninit;
 use std::time::{Duration, Instant};
 use unisono_drivers::lanes::Lanes;
 use unisono_drivers::{Flush, Nanos, Transport, now, unix};
+use unisono_uapi::status::Activity;
 
 /// Attempts between looks at the clock and at other peers, on a core of our own.
 const SPINS_PER_LOOK: u32 = 32;
@@ -174,6 +175,9 @@ impl Station {
             Patience::Forever => None,
         };
         lull.is_over = left == Some(0);
+        if lull.since == 0 {
+            self.engine.core.awaited = None;
+        }
         if std::mem::take(&mut lull.has_moved) || lull.since == 0 {
             lull.is_quiet = lull.since == 0;
             (lull.since, lull.next_probe) = (time, FIRST_PROBE);
@@ -188,7 +192,10 @@ impl Station {
         let does_chores = has_slept || time - self.habits.last_chores >= interval;
         if does_chores {
             self.habits.last_chores = time;
-            self.attend();
+            self.attend(match if has_slept { now() - lull.since } else { waited } {
+                ..SLOW_TICK => Activity::Messaging,
+                quiet => Activity::Waiting { quiet_ms: quiet / 1_000_000 },
+            });
         }
         lull.has_moved = self.engine.progress(Flush::All);
         lull.is_quiet = !lull.has_moved;

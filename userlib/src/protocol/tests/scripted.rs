@@ -233,3 +233,64 @@ fn no_frame_panics_an_engine_or_reaches_outside_a_buffer() {
     }
     assert!(cut_off > 1000, "{cut_off}");
 }
+
+/// A receiver whose sender has left it one message of each sort, and the next sender.
+/// In order: whole, synchronous and whole, only announced, and cut short.
+fn with_messages_of_a_former_sender(before: impl FnOnce(&mut Engine<Tray>)) -> [Engine<Tray>; 2] {
+    let (mut sender, mut receiver) = (Engine::of(SENDER), Engine::of(RECEIVER));
+    sender.send(0, EAGER_LIMIT, Mode::Standard);
+    sender.send(1, 1000, Mode::Synchronous);
+    sender.send(2, EAGER_LIMIT + 1, Mode::Standard);
+    sender.send(3, 1000, Mode::Standard);
+    let mut frames = sender.sent_frames();
+    frames.pop();
+    receiver.hear(SENDER, frames);
+    before(&mut receiver);
+    receiver.peer_left(SENDER, Gone::Died);
+    receiver.peer_came(SENDER, 100);
+    [Engine::of(SENDER), receiver]
+}
+
+#[test]
+fn a_former_senders_messages_earn_its_successor_no_credit_and_no_answer() {
+    for is_held in [false, true] {
+        let pattern = Pattern::new(SENDER.into(), Any.into());
+        let hold_all = |receiver: &mut Engine<Tray>| -> Vec<_> {
+            let core = &mut receiver.core;
+            std::iter::from_fn(|| core.find(pattern).map(|slot| core.hold(slot))).collect()
+        };
+        let mut held = Vec::new();
+        let [mut sender, mut receiver] = with_messages_of_a_former_sender(|receiver| {
+            held.extend(is_held.then(|| hold_all(receiver)).unwrap_or_default());
+        });
+        // The successor is in the middle of a message of its own.
+        sender.send(4, 1000, Mode::Standard);
+        let mut frames = sender.sent_frames();
+        let last = frames.pop();
+        receiver.hear(SENDER, frames);
+        held.extend(hold_all(&mut receiver));
+        let mut buffers = [(); 5].map(|()| vec![9u8; EAGER_LIMIT + 1]);
+        let mut receives = Vec::new();
+        for (message, buffer) in held.into_iter().zip(&mut buffers) {
+            let message = receiver.core.redeem(message);
+            // SAFETY: the buffers are left alone until the end.
+            receives
+                .push(unsafe { receiver.start_receive_claimed(message, Region::of_mut(buffer)) });
+        }
+        receiver.hear(SENDER, last);
+        let results = receives.into_iter().map(|id| receiver.core.collect(id));
+        let lens: Vec<_> = results.map(|result| result.ok().map(|status| status.bytes)).collect();
+        assert_eq!(lens, [Some(EAGER_LIMIT), Some(1000), None, None, Some(1000)]);
+        for (tag, (len, buffer)) in (0..).zip(lens.into_iter().zip(&buffers)) {
+            assert!(buffer[..len.unwrap_or(0)].iter().all(|&byte| byte == tag));
+        }
+        assert_eq!(receiver.sent_frames(), [[0u8; 0]; 0]);
+    }
+}
+
+#[test]
+fn discarding_a_former_senders_messages_tells_its_successor_nothing() {
+    let [_, mut receiver] = with_messages_of_a_former_sender(|_| {});
+    receiver.core.begin_close();
+    assert!(receiver.sent_frames().is_empty() && receiver.is_drained());
+}

@@ -1,0 +1,115 @@
+//! The status, for people.
+
+use super::{JobView, RankView, View, printable};
+use comfy_table::Table;
+use std::collections::BTreeMap;
+use unisono_uapi::status::{Activity, Health, Operation, Presence, Report, Stage};
+
+fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_style(comfy_table::presets::NOTHING).set_header(header);
+    table.add_rows(rows.map(|row| row.map(|cell| printable(&cell))));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt() + "\n"
+}
+
+/// Sorted numbers as `0-3,7`.
+fn ranges(numbers: &[u32]) -> String {
+    let range = |run: &[u32]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    numbers.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(range).collect::<Vec<_>>().join(",")
+}
+
+/// Peers, grouped by the way to them.
+fn lanes(report: &Report) -> String {
+    let mut by_way = BTreeMap::<_, Vec<_>>::new();
+    for peer in &report.peers {
+        let way = match peer.presence {
+            Presence::Present => peer.lanes.join("+"),
+            Presence::Awaited => "awaited".into(),
+            Presence::Gone => "gone".into(),
+        };
+        by_way.entry(way).or_default().push(peer.rank.0);
+    }
+    let group = |(way, mut ranks): (String, Vec<u32>)| {
+        ranks.sort_unstable();
+        format!("{way}:{}", ranges(&ranks))
+    };
+    by_way.into_iter().map(group).collect::<Vec<_>>().join(" ")
+}
+
+fn describe(Operation { stage, peer, context, tag, bytes }: &Operation) -> String {
+    let peer = peer.map_or("any rank".into(), |rank| format!("rank {rank}"));
+    let tag = tag.map_or("any tag".into(), |tag| format!("tag {tag}"));
+    let context = if context.0 == 0 { String::new() } else { format!(", context {context}") };
+    let bytes = bytes.unwrap_or_default();
+    let what = match stage {
+        Stage::ReceiveUnmatched => format!("a message from {peer}"),
+        Stage::Receiving => format!("the rest of {bytes} bytes from {peer}"),
+        Stage::SendQueued => format!("room to send {bytes} bytes to {peer}"),
+        Stage::SendUnmatched => format!("{peer} to receive {bytes} bytes"),
+        Stage::Sending => format!("{peer} to take the rest of {bytes} bytes"),
+    };
+    format!("{what} ({tag}{context})")
+}
+
+fn doing(report: &Report) -> String {
+    let open = (report.operations.len() as u64).saturating_add(report.operations_unlisted);
+    match (&report.activity, report.operations.first()) {
+        (Activity::Joining, _) => "waiting in init for the other ranks".into(),
+        (Activity::Messaging, _) => "messaging".into(),
+        (Activity::Computing, None) => "computing".into(),
+        (Activity::Computing, Some(_)) => format!("computing, with {open} unfinished"),
+        (Activity::Waiting { quiet_ms }, first) => {
+            let what = first.map_or("its peers".into(), describe);
+            let more = if open > 1 { format!(" and {} more", open - 1) } else { String::new() };
+            format!("waiting {:.1} s for {what}{more}", *quiet_ms as f64 / 1e3)
+        }
+    }
+}
+
+fn rank_row(&RankView { rank, node, pid, report }: &RankView) -> [String; 6] {
+    let [lanes, retransmits, doing] = match report {
+        Some(report) => [lanes(report), report.packets.retransmits.to_string(), doing(report)],
+        None => ["-", "-", "not answering: is it stopped?"].map(String::from),
+    };
+    [rank.to_string(), node.into(), pid.to_string(), lanes, retransmits, doing]
+}
+
+fn job(job: &JobView) -> String {
+    let user = nix::unistd::User::from_uid(job.uid.into()).ok().flatten();
+    let user = user.map_or_else(|| job.uid.to_string(), |user| user.name);
+    let (name, seen, size) = (printable(&job.name), job.ranks.len(), job.size);
+    let header = ["RANK", "NODE", "PID", "LANES:PEERS", "RETRANSMITS", "DOING"];
+    let mut text = format!("\njob {name} of user {user}: {seen} of {size} ranks in view\n");
+    text += &table(header, job.ranks.iter().map(rank_row));
+    let mut by_reason = BTreeMap::<_, Vec<_>>::new();
+    for rank in &job.ranks {
+        if let Some(why) = rank.report.and_then(|report| report.without_xdp.as_ref()) {
+            by_reason.entry(why).or_default().push(rank.rank.0);
+        }
+    }
+    for (why, ranks) in by_reason {
+        text += &format!("no xdp for rank {}: {}\n", ranges(&ranks), printable(why));
+    }
+    text
+}
+
+pub(super) fn render(view: &View) -> String {
+    let rows = view.nodes.iter().map(|node| {
+        let (daemon, is_heard) = match node.health {
+            Health::Up => ("up", true),
+            Health::NoDaemon => ("none", true),
+            Health::Silent => ("silent", false),
+            Health::Down => ("down", false),
+        };
+        let count = |count: usize| if is_heard { count.to_string() } else { "-".into() };
+        let address = node.address.map_or("-".into(), |address| address.to_string());
+        [node.name.into(), address, daemon.into(), count(node.ranks), count(node.queues as usize)]
+    });
+    let nodes = table(["NODE", "ADDRESS", "DAEMON", "RANKS", "XDP QUEUES"], rows);
+    let jobs: String = view.jobs.iter().map(job).collect();
+    nodes + if jobs.is_empty() { "\nno jobs\n" } else { &jobs }
+}

@@ -1,0 +1,94 @@
+//! Messages between daemons.
+//!
+//! A daemon dials each of the others, and says all that it has to say over that connection. Only
+//! answers travel the other way. Each side first sends [`WIRE_VERSION`](crate::WIRE_VERSION). Then
+//! come records, each a 16-bit length and a message of [`NOISE`]: two for the handshake, and the
+//! rest holding a stream framed as in [`control`](crate::control).
+
+use crate::control::{Card, Departure};
+use crate::named::Ticket;
+use crate::status::NodeStatus;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+/// The Noise protocol: fresh keys for each connection, which only holders of the cluster key get.
+pub const NOISE: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
+/// The TCP port, unless another is configured.
+pub const DEFAULT_PORT: u16 = 7470;
+
+/// A daemon, as a member of the cluster.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeId {
+    /// Where it listens.
+    pub address: SocketAddr,
+    /// Grows at each restart, and whenever the others have given it up.
+    pub generation: u64,
+    /// For people.
+    pub name: String,
+}
+
+/// A named job. Users' jobs never mix, whatever they are called.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct JobName {
+    /// What its user calls it.
+    pub name: String,
+    /// That user.
+    pub uid: u32,
+}
+
+/// How far a process has got with a rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Tenure {
+    /// Its daemon is asking the others whether they want the rank too.
+    Claimed,
+    /// It has the rank.
+    Held,
+    /// It had it until just now.
+    Over(Departure),
+}
+
+/// A process's hold on a rank of a named job.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Seat {
+    /// Which process, and which rank.
+    pub ticket: Ticket,
+    /// How far it has got.
+    pub tenure: Tenure,
+    /// Present once it can be reached.
+    pub card: Option<Card>,
+}
+
+/// All the seats of one node.
+pub type Seats = BTreeMap<JobName, Vec<Seat>>;
+
+/// What one daemon may ask another.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Question {
+    /// Its seats in a job.
+    Seats(JobName),
+    /// Its status, with this user's ranks, or for `None` everybody's.
+    Status(Option<u32>),
+}
+
+/// The answer to the [`Question`] of the same name.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Answer {
+    /// The seats.
+    Seats(Vec<Seat>),
+    /// The status.
+    Status(NodeStatus),
+}
+
+/// From the daemon that dialled. The other sends back pairs of a question's number and its [`Answer`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ToNode {
+    /// The first message: who is calling.
+    Hello(NodeId),
+    /// A packet of the SWIM membership protocol.
+    Swim(Vec<u8>),
+    /// The caller's seats, in place of those sent before.
+    Seats(Seats),
+    /// A numbered question.
+    Ask(u64, Question),
+}
