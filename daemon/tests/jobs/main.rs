@@ -1,11 +1,14 @@
 //! Whole jobs under the real launcher. A test with a rank body runs itself as the ranks.
 
+mod daemon;
 mod failures;
 #[path = "../../../drivers/tests/support/hosts.rs"]
 mod hosts;
 mod launcher;
 mod network;
+mod nodes;
 mod scale;
+mod status;
 
 use rustix::process::{Pid, Signal};
 use std::io::{BufRead, BufReader, Read};
@@ -28,6 +31,8 @@ fn as_rank(body: impl FnOnce(&mut Endpoint) -> Result<()>) {
 fn launcher(flags: &str) -> Command {
     let mut command = Command::new(LAUNCHER);
     command.arg("run").args(flags.split_whitespace()).stdin(Stdio::null());
+    // A test's ranks talk to no daemon but one that it has started.
+    command.env("UNISONO_DAEMON", "off");
     command
 }
 
