@@ -18,6 +18,11 @@ impl<R: AsyncRead + Unpin> Reader<R> {
         Self { stream, unread: Vec::new() }
     }
 
+    /// The bytes that have come of the next message.
+    pub fn unread_len(&self) -> usize {
+        self.unread.len()
+    }
+
     /// The next message, or `None` at the end of the stream. Cancelling it loses nothing.
     pub async fn next<M: DeserializeOwned>(&mut self) -> io::Result<Option<M>> {
         loop {

@@ -29,7 +29,11 @@ enum Command {
     Status(status::Options),
     /// Serve one host for `unisono run`, over standard input and output
     #[command(hide = true)]
-    Agent,
+    Agent {
+        /// Report the NICs along with the CPUs
+        #[arg(long)]
+        nics: bool,
+    },
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -38,7 +42,7 @@ async fn main() {
         Command::Run(options) => run::run(options).await,
         Command::Daemon(options) => daemon::run(options).await.map(|()| 0),
         Command::Status(options) => status::run(&options).map(|()| 0),
-        Command::Agent => agent::serve().await.map(|()| 0),
+        Command::Agent { nics } => agent::serve(nics).await.map(|()| 0),
     };
     let status = result.unwrap_or_else(|error| {
         use std::io::Write;

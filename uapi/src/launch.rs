@@ -8,12 +8,15 @@ use crate::control::{Card, Departure, Plan, ToRank};
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::ffi::OsString;
+use std::time::Duration;
 
 /// The end of the last line before the agent's first message.
 pub const GREETING: &[u8] = b"unisono agent ready\n";
 /// Pieces of output that an agent may have on their way. Holding the rest back keeps a stalled
 /// reader of the output from stalling the news of deaths.
 pub const OUTPUT_WINDOW: usize = 16;
+/// How often an agent says [`FromAgent::Alive`].
+pub const HEARTBEAT: Duration = Duration::from_millis(250);
 
 /// What makes a host.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -36,15 +39,39 @@ impl HostId {
     }
 }
 
+/// A hardware thread, and what it shares with others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cpu {
+    /// The kernel's number for it.
+    pub number: usize,
+    /// The first CPU of its core.
+    pub core: usize,
+    /// The first CPU behind its last-level cache.
+    pub cache: usize,
+    /// Its NUMA node.
+    pub node: usize,
+}
+
+/// A physical network interface that is up.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Nic {
+    /// The interface's name.
+    pub name: String,
+    /// The CPUs nearest to it.
+    pub cpus: Vec<usize>,
+}
+
 /// Where an agent runs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Site {
-    /// The kernel's boot id. Hosts that share it share CPUs.
-    pub machine: String,
-    /// The network namespace, which with the machine makes a host.
-    pub network: u64,
+    /// The host.
+    pub host: HostId,
     /// The CPUs that the agent may use.
-    pub cpus: Vec<usize>,
+    pub cpus: Vec<Cpu>,
+    /// Its NICs, if the launcher asked for them.
+    pub nics: Vec<Nic>,
+    /// Why the topology is not known, if so. Each CPU then counts as a core, all on one node.
+    pub no_topology: Option<String>,
 }
 
 /// What an agent is to start.
@@ -52,8 +79,8 @@ pub struct Site {
 pub struct Orders {
     /// The job.
     pub plan: Plan,
-    /// This agent's ranks, each with its CPU if it is pinned.
-    pub ranks: Vec<(Rank, Option<usize>)>,
+    /// This agent's ranks, each with the CPUs that it is pinned to, if any.
+    pub ranks: Vec<(Rank, Vec<usize>)>,
     /// The program and its arguments.
     pub command: Vec<OsString>,
     /// Variables to set.
@@ -102,7 +129,9 @@ pub enum ToAgent {
 /// From an agent to the launcher.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum FromAgent {
-    /// The first message.
+    /// Its heartbeat, which may come at any time.
+    Alive,
+    /// The first message but for that.
     Hello(Site),
     /// A rank's card.
     Card(Rank, Card),

@@ -4,15 +4,15 @@
 mod members;
 mod process;
 mod streams;
+pub mod topology;
+mod uplink;
 
 use crate::channel::{Reader, Writer};
 use anyhow::{Context, Result, bail};
 use members::Members;
 use rustix::process::Pid;
-use rustix::thread::CpuSet;
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
 use streams::Outlet;
@@ -23,28 +23,15 @@ use tokio::time::Instant;
 use unisono_drivers::{random, unix};
 use unisono_uapi::Rank;
 use unisono_uapi::launch::*;
+use uplink::Uplink;
 
 /// How long the ranks' helpers, such as a `tee`, may write on after the last rank has ended.
 const STRAGGLER_GRACE: Duration = Duration::from_millis(500);
 
-fn site() -> Result<Site> {
-    let allowed = rustix::thread::sched_getaffinity(None)?;
-    let machine = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
-        .context("reading the boot id")?;
-    Ok(Site {
-        machine,
-        network: std::fs::metadata("/proc/self/ns/net")
-            .context("finding the network namespace")?
-            .ino(),
-        cpus: (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect(),
-    })
-}
-
 /// Serves until the job ends or the launcher goes, and leaves no process behind.
-pub async fn serve() -> Result<()> {
-    let (launcher, written) = Writer::new(tokio::io::stdout());
-    launcher.send_bytes(GREETING.to_vec());
-    launcher.send(&FromAgent::Hello(site()?));
+pub async fn serve(wants_nics: bool) -> Result<()> {
+    let (uplink, launcher) = Uplink::open()?;
+    launcher.send(&FromAgent::Hello(topology::survey(wants_nics)?));
     let mut commands = Reader::new(tokio::io::stdin());
     let orders = match commands.next().await.context("reading the launcher's orders")? {
         Some(ToAgent::Start(orders)) => orders,
@@ -54,7 +41,7 @@ pub async fn serve() -> Result<()> {
     let result = async { Agent::start(&orders, launcher)?.run(commands).await }.await;
     process::kill_descendants();
     if result? {
-        written.await??;
+        uplink.close().await?;
     }
     Ok(())
 }
@@ -99,9 +86,9 @@ impl Agent {
         };
         let (members, launcher) = (agent.members.clone(), agent.launcher.clone());
         agent.services.spawn(members.accept_from(listener));
-        for &(rank, cpu) in &orders.ranks {
+        for &(rank, ref cpus) in &orders.ranks {
             let process::Started { mut child, lifeline } =
-                match process::start(orders, name, rank, cpu) {
+                match process::start(orders, name, rank, cpus) {
                     Ok(started) => started,
                     Err(error) => {
                         launcher

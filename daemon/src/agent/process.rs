@@ -44,7 +44,7 @@ fn find_program(name: &OsString) -> OsString {
         .map_or_else(|| name.clone(), Into::into)
 }
 
-pub fn start(orders: &Orders, agent: u64, rank: Rank, cpu: Option<usize>) -> io::Result<Started> {
+pub fn start(orders: &Orders, agent: u64, rank: Rank, cpus: &[usize]) -> io::Result<Started> {
     let (program, arguments) = orders.command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let (watched, lifeline) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
     let mut command = Command::new(find_program(program));
@@ -61,6 +61,8 @@ pub fn start(orders: &Orders, agent: u64, rank: Rank, cpu: Option<usize>) -> io:
     if Path::new(&orders.directory).is_dir() {
         command.current_dir(&orders.directory);
     }
+    let mut pin = CpuSet::new();
+    cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| pin.set(cpu));
     let watched_fd = watched.as_raw_fd();
     let in_child = move || {
         // SAFETY: plain system calls on a descriptor that stays open until `spawn` returns.
@@ -78,10 +80,8 @@ pub fn start(orders: &Orders, agent: u64, rank: Rank, cpu: Option<usize>) -> io:
         }
         // For a rank that closes every descriptor, the lifeline among them.
         process::set_parent_process_death_signal(Some(Signal::KILL))?;
-        if let Some(cpu) = cpu.filter(|&cpu| cpu < CpuSet::MAX_CPU) {
-            let mut only = CpuSet::new();
-            only.set(cpu);
-            rustix::thread::sched_setaffinity(None, &only)?;
+        if pin.count() > 0 {
+            rustix::thread::sched_setaffinity(None, &pin)?;
         }
         Ok(())
     };

@@ -2,6 +2,7 @@
 
 mod console;
 mod host;
+mod host_list;
 mod options;
 mod placement;
 mod verdict;
@@ -10,18 +11,20 @@ pub use options::Options;
 
 use anyhow::{Context, Result};
 use console::Printer;
-use host::Host;
-use placement::HostList;
-use std::collections::{HashMap, HashSet};
+use host::{Host, Summons};
+use placement::{Place, Policy};
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
+use std::iter;
 use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
+use unisono::Settings;
 use unisono_uapi::Rank;
 use unisono_uapi::control::{Card, Departure, Plan, ToRank};
-use unisono_uapi::launch::{Exit, FromAgent, Orders, ToAgent};
+use unisono_uapi::launch::{Exit, FromAgent, HostId, Orders, ToAgent};
 use verdict::Verdict;
 
 pub const FORWARDED_SIGNALS: [i32; 8] = [
@@ -54,6 +57,7 @@ enum Event {
 
 struct Job {
     options: Options,
+    settings: Settings,
     environment: Vec<(OsString, OsString)>,
     hosts: Vec<Host>,
     printer: Printer,
@@ -72,8 +76,9 @@ struct Job {
 
 /// Runs the job, and returns the status to exit with.
 pub async fn run(options: Options) -> Result<i32> {
-    let environment = options.environment()?;
-    let blocks = options.hosts.clone().unwrap_or_else(HostList::local).share(options.ranks)?;
+    let (settings, environment) = options.environment()?;
+    let blocks = options.blocks()?;
+    let ranks = blocks.iter().map(|(_, block)| block.len()).sum();
     let (events, mut inbox) = mpsc::unbounded_channel();
     for number in FORWARDED_SIGNALS.into_iter().filter(|&number| !is_nohup(number)) {
         let (mut arrivals, events) = (signal(SignalKind::from_raw(number))?, events.clone());
@@ -81,21 +86,25 @@ pub async fn run(options: Options) -> Result<i32> {
             while arrivals.recv().await.is_some() && events.send(Event::Signal(number)).is_ok() {}
         });
     }
-    let start = |(index, (name, ranks))| {
-        Host::start(index, name, ranks, options.rsh.as_deref(), events.clone())
+    let summons = Summons {
+        rsh: options.rsh.as_deref(),
+        wants_nics: blocks.len() > 1 || options.place == Some(Place::Nic),
+        timeout: settings.host_timeout,
     };
+    let start = |(index, block)| Host::start(index, block, &summons, events.clone());
     let mut job = Job {
         hosts: blocks.into_iter().enumerate().map(start).collect::<Result<_>>()?,
         printer: Printer::start(events),
         input_taken: None,
-        cards: vec![None; options.ranks as usize],
-        cards_missing: options.ranks as usize,
+        cards: vec![None; ranks],
+        cards_missing: ranks,
         notices: HashSet::new(),
         verdict: Verdict::default(),
         own_failure: None,
         ending: None,
         interrupts: 0,
         environment,
+        settings,
         options,
     };
     while job.hosts.iter().any(|host| !host.is_finished) {
@@ -178,7 +187,10 @@ impl Job {
                 self.verdict.note_failure(rank, exit);
                 self.begin_ending();
             }
-            FromAgent::Exited(..) | FromAgent::Notice(_) | FromAgent::Finished => {}
+            FromAgent::Alive
+            | FromAgent::Exited(..)
+            | FromAgent::Notice(_)
+            | FromAgent::Finished => {}
         }
         Ok(())
     }
@@ -187,28 +199,24 @@ impl Job {
         let sites: Vec<_> = self
             .hosts
             .iter()
-            .flat_map(|host| host.ranks.clone().filter_map(|_| host.site.as_ref()))
+            .filter_map(|host| Some((host.name.as_str(), host.site.as_ref()?, host.ranks.len())))
             .collect();
-        let pins = self.options.bind.pin(&sites)?;
-        let mut numbers = HashMap::new();
-        let host_of = sites.iter().map(|site| {
-            let next = numbers.len() as u32;
-            *numbers.entry((&site.machine, site.network)).or_insert(next)
-        });
-        let plan = Plan::new(unisono_drivers::random()?, host_of.collect());
+        let interface = self.settings.interface.as_deref();
+        let policy = Policy { bind: &self.options.bind, place: self.options.place, interface };
+        let pins = policy.pin(&sites)?;
+        let of_ranks = sites.iter().flat_map(|&(_, site, ranks)| iter::repeat_n(&site.host, ranks));
+        let plan = Plan::new(unisono_drivers::random()?, HostId::number(of_ranks));
         let directory = std::env::current_dir().context("finding the working directory")?;
-        for host in &self.hosts {
+        for (host, (name, site, _)) in self.hosts.iter().zip(&sites) {
             let pins = &pins[host.ranks.start as usize..host.ranks.end as usize];
             if !self.options.quiet {
-                self.printer.say(format_args!(
-                    "{}: {}",
-                    host.name,
-                    self.options.bind.describe(host.ranks.clone(), pins)
-                ));
+                let pinning = policy.describe(site, host.ranks.clone(), pins);
+                self.printer.say(format_args!("{name}: {pinning}"));
             }
+            let cpus = pins.iter().map(|pin| pin.iter().map(|cpu| cpu.number).collect());
             host.agent.send(&ToAgent::Start(Orders {
                 plan: plan.clone(),
-                ranks: host.ranks.clone().map(Rank).zip(pins.iter().copied()).collect(),
+                ranks: host.ranks.clone().map(Rank).zip(cpus).collect(),
                 command: self.options.command.clone(),
                 environment: self.environment.clone(),
                 directory: directory.clone().into(),
@@ -276,7 +284,7 @@ impl Job {
         if let (None, Some((rank, exit))) = (status, self.verdict.first()) {
             let host = self.hosts.iter().find(|host| host.ranks.contains(&rank.0));
             let place = host
-                .filter(|_| self.options.hosts.is_some())
+                .filter(|_| self.options.names_hosts())
                 .map(|host| format!(" on {}", host.name));
             self.printer.say(format_args!(
                 "rank {rank}{} {}",

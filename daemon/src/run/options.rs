@@ -1,28 +1,38 @@
 //! The command line of `unisono run`.
 
-use super::placement::{Binding, HostList};
+use super::host_list::{Block, HostList, Hostfile};
+use super::placement::{Binding, Place};
 use anyhow::{Context, Result};
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
 use std::path::PathBuf;
 use unisono::settings::{self, DEFINITIONS, Definition, FILE_VARIABLE, Settings};
 use unisono_uapi::MAX_RANKS;
 
 #[derive(Args)]
 pub struct Options {
-    /// The number of ranks
-    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_RANKS)))]
-    pub ranks: u32,
+    /// The number of ranks [default: the hostfile's slots]
+    #[arg(short = 'n', long, required_unless_present = "hostfile", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_RANKS)))]
+    ranks: Option<u32>,
     /// Hosts that share the ranks in equal blocks; HOST:N gives one exactly N [default: this host]
     #[arg(long, value_name = "A,B,...")]
-    pub hosts: Option<HostList>,
+    hosts: Option<HostList>,
+    /// Read the hosts from a file in the form of Open MPI, MPICH or PBS
+    #[arg(long, alias = "machinefile", value_name = "FILE", conflicts_with = "hosts")]
+    hostfile: Option<PathBuf>,
     /// The remote shell, called as CMD HOST COMMAND [default: ssh]
     #[arg(long, value_name = "CMD")]
     pub rsh: Option<String>,
-    /// Pinning: a CPU for each rank if there are enough, none, or CPUs such as 0,4-7 taken in turn
-    #[arg(long, value_name = "auto|none|CPUS", default_value = "auto")]
+    /// Pin each rank to a CPU if there are enough, to a whole core, last-level cache or NUMA node,
+    /// to nothing, or to CPUs such as 0,4-7 taken in turn
+    #[arg(long, value_name = "auto|core|cache|numa|none|CPUS", default_value = "auto")]
     pub bind: Binding,
+    /// Where a host's ranks go [default: core, or what they are bound to]
+    #[arg(long, value_name = "WHERE", ignore_case = true)]
+    pub place: Option<Place>,
     /// Give the ranks a variable, with this value or the launcher's own
     #[arg(short = 'x', long = "env", value_name = "NAME[=VALUE]")]
     pub variables: Vec<String>,
@@ -72,10 +82,37 @@ impl FromArgMatches for SettingFlags {
     }
 }
 
+/// A hostfile for the largest job is well below this, and `/dev/zero` is not.
+const LONGEST_HOSTFILE: u64 = 64 << 20;
+
 impl Options {
-    /// The variables for every rank. The settings are checked here, once, and passed on as
+    /// Whether the user named any host.
+    pub fn names_hosts(&self) -> bool {
+        self.hosts.is_some() || self.hostfile.is_some()
+    }
+
+    /// Each host that gets ranks, with its block of them.
+    pub fn blocks(&self) -> Result<Vec<Block>> {
+        let Some(path) = &self.hostfile else {
+            let ranks = self.ranks.context("-n is missing")?;
+            let alone = || Ok(vec![("localhost".into(), 0..ranks)]);
+            return self.hosts.as_ref().map_or_else(alone, |hosts| hosts.share(ranks));
+        };
+        let read = || {
+            let mut bytes = Vec::new();
+            File::open(path)?.take(LONGEST_HOSTFILE + 1).read_to_end(&mut bytes)?;
+            anyhow::ensure!(
+                bytes.len() as u64 <= LONGEST_HOSTFILE,
+                "it is too long for a hostfile"
+            );
+            Hostfile::parse(&bytes)?.share(self.ranks)
+        };
+        read().with_context(|| path.display().to_string())
+    }
+
+    /// The settings, and the variables for every rank. The settings are checked here, once, and passed on as
     /// variables, so that no other host needs the file.
-    pub fn environment(&self) -> Result<Vec<(OsString, OsString)>> {
+    pub fn environment(&self) -> Result<(Settings, Vec<(OsString, OsString)>)> {
         let set = |name: &str| std::env::var_os(name).filter(|value| !value.is_empty());
         let mut variables = BTreeMap::<String, OsString>::new();
         if let Some(path) = self.config.clone().or_else(|| set(FILE_VARIABLE).map(Into::into)) {
@@ -111,6 +148,6 @@ impl Options {
             }
         }
         variables.insert(FILE_VARIABLE.into(), OsString::new());
-        Ok(variables.into_iter().map(|(name, value)| (name.into(), value)).collect())
+        Ok((checked, variables.into_iter().map(|(name, value)| (name.into(), value)).collect()))
     }
 }

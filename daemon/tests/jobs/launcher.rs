@@ -94,6 +94,38 @@ fn pinning_is_shown_and_can_be_changed() {
 }
 
 #[test]
+#[cfg(feature = "hwloc")]
+fn ranks_are_placed_by_the_topology_that_hwloc_finds() {
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+    if !(allowed.is_set(0) && allowed.is_set(1)) {
+        return;
+    }
+    let pinned = |shape: &str, flags, shown| {
+        let text = "echo $UNISONO_RANK $(grep Cpus_allowed_list /proc/self/status | cut -f2)";
+        let mut command = Command::new("taskset");
+        command.args(["-c", "0,1", LAUNCHER, "run"]).args(str::split(flags, ' '));
+        command.args(["sh", "-c", text]).env("HWLOC_SYNTHETIC", shape).stdin(Stdio::null());
+        sorted_lines(&run(&mut command).expect(0, shown).out).join(", ")
+    };
+    assert_eq!(pinned("core:1 pu:2", "-n 1 --bind core", "rank 0 on CPUs [0-1]"), "0 0-1");
+    let two_nodes = "package:2 [numa] core:1 pu:1";
+    assert_eq!(pinned(two_nodes, "-n 3 --bind numa", "(NUMA nodes 0-1)"), "0 0, 1 1, 2 0");
+}
+
+#[test]
+fn a_hostfile_places_the_ranks_and_this_host_needs_no_login() {
+    let directory = tempfile::tempdir().unwrap();
+    let with_file = |text: &str, flags: &str| {
+        std::fs::write(directory.path().join("hosts"), text).unwrap();
+        run(script(&format!("--hostfile hosts {flags}"), "echo $UNISONO_RANK")
+            .current_dir(&directory))
+    };
+    let own = rustix::system::uname().nodename().to_string_lossy().to_uppercase();
+    assert_eq!(with_file(&format!("{own}\n{own}\n"), "").expect(0, "").out.lines().count(), 2);
+    with_file("a\nb slots=x\n", "").expect(255, "hosts: line 2: \"x\" is no number of ranks");
+}
+
+#[test]
 fn the_first_failure_gives_the_status_and_ends_even_stubborn_ranks() {
     let text = "case $UNISONO_RANK in 0) trap '' TERM; sleep 100;; 1) sleep 0.5; exit 4;; 2) exit 3;; *) sleep 100;; esac";
     run(&mut script("-n 4", text)).expect(3, "rank 2 exited with status 3");

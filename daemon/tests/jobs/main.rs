@@ -1,6 +1,7 @@
 //! Whole jobs under the real launcher. A test with a rank body runs itself as the ranks.
 
 mod daemon;
+mod engines;
 mod failures;
 #[path = "../../../drivers/tests/support/hosts.rs"]
 mod hosts;
@@ -8,6 +9,7 @@ mod launcher;
 mod network;
 mod nodes;
 mod scale;
+mod ssh;
 mod status;
 
 use rustix::process::{Pid, Signal};
@@ -21,7 +23,7 @@ const JOB_TIME_LIMIT: Duration = Duration::from_secs(150);
 
 /// In a rank of this test's job, runs `body` and exits. In the test itself, does nothing.
 fn as_rank(body: impl FnOnce(&mut Endpoint) -> Result<()>) {
-    if std::env::var_os("UNISONO_RANK").is_some() {
+    if ["UNISONO_RANK", engines::RANK_MARK].iter().any(|name| std::env::var_os(name).is_some()) {
         let result = unisono::init().and_then(|mut endpoint| body(&mut endpoint));
         std::process::exit(result.inspect_err(|error| eprintln!("{error}")).is_err().into());
     }
@@ -129,6 +131,19 @@ impl Ended {
         );
         self
     }
+}
+
+/// The path of a program from a Debian `package`. Without it, the caller's test is skipped.
+fn installed(program: &str, package: &str) -> Option<std::path::PathBuf> {
+    let path = std::env::var("PATH").unwrap_or_default() + ":/usr/sbin";
+    let found = std::env::split_paths(&path).map(|it| it.join(program)).find(|it| it.is_file());
+    if found.is_none() {
+        assert!(std::env::var_os("CI").is_none(), "CI must install {package}");
+        let note = format!("skipped a test: it needs the package {package}\n");
+        // Past the test harness, which would swallow it.
+        let _ = rustix::io::write(std::io::stderr(), note.as_bytes());
+    }
+    found
 }
 
 fn send(pid: Pid, signal: Signal) {
