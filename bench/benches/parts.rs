@@ -1,5 +1,4 @@
 //! The cost of single parts on one core: rings, matching and sealing.
-#![expect(missing_docs, reason = "criterion's macros write a public function")]
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use std::hint::black_box;
@@ -7,7 +6,7 @@ use std::os::fd::AsFd;
 use unisono::matching::{Key, Pattern, Posted, Unexpected};
 use unisono::{Any, Rank, Tag};
 use unisono_drivers::memory::{Mapping, Memory};
-use unisono_drivers::seal::{Party, Seal};
+use unisono_drivers::seal::{Identity, Party, Purpose};
 use unisono_drivers::shm::ring::{Consumer, Geometry, Popped, Producer};
 use unisono_uapi::control::JobKey;
 use unisono_uapi::packet::HEADER_BYTES;
@@ -77,8 +76,9 @@ fn sealing(criterion: &mut Criterion) {
     let party = |rank| Party { rank: Rank(rank), incarnation: 1 };
     let mut group = criterion.benchmark_group("seal: close and open");
     for (name, is_sealed) in [("aegis", true), ("crc", false)] {
-        let seal = Seal::derive(&JobKey([1; 32]), party(0), party(1), 0, is_sealed);
-        for body in [32, 1048, 8192] {
+        let identity = Identity { job: 1, key: JobKey([1; 32]), own: party(0), is_sealed };
+        let seal = identity.seal_to(party(1), Purpose::Packet);
+        for body in [32, 1048, 8192, 64_000] {
             let mut packet = vec![0; HEADER_BYTES + body + seal.trailer_bytes()];
             group.throughput(Throughput::Bytes(body as u64)).bench_function(
                 BenchmarkId::new(name, body),

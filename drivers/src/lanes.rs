@@ -1,19 +1,21 @@
 //! All of an endpoint's transports as one, chosen for each peer without a virtual call.
 
-use crate::net::NetLink;
-use crate::reliable::Reliable;
+use crate::net::Net;
+use crate::seal::Party;
 use crate::shm::{Segment, Shm};
 use crate::{Flush, Nanos, Refusal, Sink, Transport};
 use std::io;
 use std::os::fd::RawFd;
 use unisono_uapi::Rank;
+use unisono_uapi::control::Card;
+use unisono_uapi::net::LaneReport;
 
 /// Shared memory for the peers on this host, and the network for the rest.
 #[derive(Debug)]
 pub struct Lanes {
     shm: Shm,
-    net: Option<Box<Reliable<NetLink>>>,
-    /// For each rank, whether the network leads there. Empty without a network.
+    net: Option<Box<Net>>,
+    /// For each rank, whether the network leads there.
     is_remote: Vec<bool>,
     /// Whether the next poll starts with the network, so that neither lane starves the other.
     is_nets_turn: bool,
@@ -33,20 +35,43 @@ macro_rules! on_lane {
 }
 
 impl Lanes {
-    /// Lanes with `net` for the ranks that its flags mark, and `shm` for the rest.
-    pub fn new(shm: Shm, net: Option<(Reliable<NetLink>, Vec<bool>)>) -> Self {
-        let (net, is_remote) = net.unzip();
-        Self {
-            shm,
-            net: net.map(Box::new),
-            is_remote: is_remote.unwrap_or_default(),
-            is_nets_turn: false,
+    /// The lanes of a job of `ranks`. A send to a peer is refused until it is [met](Self::meet).
+    pub fn new(shm: Shm, net: Option<Net>, ranks: usize) -> Self {
+        Self { shm, net: net.map(Box::new), is_remote: vec![false; ranks], is_nets_turn: false }
+    }
+
+    /// Takes on another rank, or says why it is out of reach. An earlier one of its number must
+    /// be forgotten, and the same incarnation must never be met twice: its nonces would repeat.
+    pub fn meet(&mut self, rank: Rank, card: &Card, is_on_this_host: bool) -> Result<(), String> {
+        let theirs = card.net.as_ref().filter(|it| !is_on_this_host || it.is_for_neighbours);
+        let ours = self.net.as_mut().filter(|it| !is_on_this_host || it.is_for_neighbours());
+        self.is_remote[rank.index()] = ours.is_some() && theirs.is_some();
+        match (ours, theirs) {
+            (Some(net), Some(theirs)) => {
+                net.meet(Party { rank, incarnation: card.incarnation }, theirs, is_on_this_host)
+            }
+            (None, None) if is_on_this_host => {
+                self.shm.meet(rank, card.incarnation);
+                Ok(())
+            }
+            _ => Err("it differs from this rank in the driver setting".into()),
         }
     }
 
-    /// The network lane, if the endpoint has one.
-    pub fn net(&self) -> Option<&Reliable<NetLink>> {
+    /// The network lanes, if the endpoint has them.
+    #[inline(always)]
+    pub fn net(&self) -> Option<&Net> {
         self.net.as_deref()
+    }
+
+    /// The network lanes, to be changed.
+    pub fn net_mut(&mut self) -> Option<&mut Net> {
+        self.net.as_deref_mut()
+    }
+
+    /// The state of the network lanes to `peer`, unless shared memory leads there.
+    pub fn report(&self, peer: Rank) -> Option<LaneReport> {
+        self.net().filter(|_| self.is_remote[peer.index()]).map(|net| net.report(peer))
     }
 }
 
@@ -80,12 +105,12 @@ impl Transport for Lanes {
 
     #[inline(always)]
     fn is_holding(&self) -> bool {
-        self.net().is_some_and(Reliable::is_holding)
+        self.net().is_some_and(Net::is_holding)
     }
 
     #[inline(always)]
     fn wants_poll(&self) -> bool {
-        self.net().is_some_and(Reliable::wants_poll)
+        self.net().is_some_and(Net::wants_poll)
     }
 
     #[inline(always)]
@@ -108,7 +133,7 @@ impl Transport for Lanes {
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
-        [self.shm.descriptors(), self.net().map(Reliable::descriptors).unwrap_or_default()].concat()
+        [self.shm.descriptors(), self.net().map(Net::descriptors).unwrap_or_default()].concat()
     }
 
     fn arm(&mut self) -> Option<Nanos> {
@@ -123,11 +148,15 @@ impl Transport for Lanes {
     }
 
     fn is_settled(&self) -> bool {
-        self.net().is_none_or(Reliable::is_settled)
+        self.net().is_none_or(Net::is_settled)
     }
 
     fn forget(&mut self, peer: Rank, sink: &mut impl Sink) {
         on_lane!(self, peer, [&mut] lane => lane.forget(peer, sink));
+    }
+
+    fn watch(&mut self, peer: Rank) {
+        on_lane!(self, peer, [&mut] lane => lane.watch(peer));
     }
 
     #[inline]

@@ -1,20 +1,25 @@
 //! Unisono's devices.
 //!
-//! A [`Transport`] carries frames reliably and in order: [`shm`], and [`reliable`] over any
-//! [`Link`]. A link carries lossy datagrams: [`xdp`], [`udp`] and the simulated [`sim`].
+//! A [`Transport`] carries frames reliably and in order: [`shm`], [`tcp`], and [`reliable`] over
+//! any [`Link`]. A link carries lossy datagrams: [`xdp`], [`udp`] and the simulated [`sim`].
+//! [`net`] joins the lanes to other hosts, and [`lanes`] joins those with shared memory.
 
+mod burst;
 mod bytes;
 pub mod lanes;
 mod link;
 pub mod memory;
 pub mod net;
+mod pool;
 pub mod reliable;
 pub mod seal;
 pub mod shm;
 pub mod sim;
+pub mod tcp;
 mod transport;
 pub mod udp;
 pub mod unix;
+pub mod uring;
 pub mod xdp;
 
 pub use bytes::AlignedBytes;

@@ -27,11 +27,18 @@ pub trait Link {
     /// Does what is too slow for every [`recv`](Self::recv).
     fn attend(&mut self) {}
 
-    /// `peer` has stopped answering: whatever was cached about the way there may be stale.
-    fn doubt(&mut self, _peer: Rank) {}
+    /// `peer` has let so many timeouts in a row pass, so the way there may be the wrong one.
+    fn doubt(&mut self, _peer: Rank, _timeouts: u32) {}
 
-    /// Prepares for a sleep, after [`recv`](Self::recv) has found nothing.
-    fn arm(&mut self) {}
+    /// The datagram last received has proved to be `peer`'s. A probe asks to be answered that way.
+    #[inline]
+    fn trust(&mut self, _peer: Rank, _is_probe: bool) {}
+
+    /// Prepares for a sleep, after [`recv`](Self::recv) has found nothing. Returns false if a
+    /// datagram waits that no descriptor would show.
+    fn arm(&mut self) -> bool {
+        true
+    }
 
     /// The descriptors that turn readable when a datagram arrives.
     fn descriptors(&self) -> Vec<RawFd>;

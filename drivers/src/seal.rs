@@ -1,12 +1,16 @@
-//! Sealing: each packet is encrypted and authenticated with AEGIS-128L, or else carries a CRC.
+//! Sealing: each packet is encrypted and authenticated with AEGIS, or else carries a CRC.
 
 use aegis::aegis128l::Aegis128L;
+use aegis::aegis128x4::Aegis128X4;
 use unisono_uapi::Rank;
 use unisono_uapi::control::JobKey;
 use unisono_uapi::packet::{CRC_BYTES, HEADER_BYTES, TAG_BYTES};
 
+/// Bodies this long take the cipher's wide variant, which is slower to start and faster after.
+const WIDE_FROM: usize = 4096;
+
 /// One end of a flow of packets.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Party {
     /// Its rank.
     pub rank: Rank,
@@ -14,15 +18,62 @@ pub struct Party {
     pub incarnation: u64,
 }
 
-/// Protects the packets that go one way between two endpoints on one lane.
+/// What a key is for. Each numbers its packets apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// Datagrams.
+    Packet,
+    /// What a TCP connection carries.
+    Parcel,
+    /// The opening of a TCP connection.
+    Hello,
+    /// The answer to that.
+    Answer,
+}
+
+/// Who an endpoint is, and what it needs to seal packets.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    /// The job's id.
+    pub job: u64,
+    /// The job's secret.
+    pub key: JobKey,
+    /// The endpoint.
+    pub own: Party,
+    /// Whether packets are encrypted and authenticated, or only carry a checksum.
+    pub is_sealed: bool,
+}
+
+impl Identity {
+    #[inline]
+    pub(crate) fn job_on_wire(&self) -> [u8; 6] {
+        let [low @ .., _, _] = self.job.to_le_bytes();
+        low
+    }
+
+    /// The seal of what goes to `peer`.
+    pub fn seal_to(&self, peer: Party, purpose: Purpose) -> Seal {
+        Seal::derive(&self.key, self.own, peer, purpose, self.is_sealed)
+    }
+
+    /// The seal of what comes from `peer`.
+    pub fn seal_from(&self, peer: Party, purpose: Purpose) -> Seal {
+        Seal::derive(&self.key, peer, self.own, purpose, self.is_sealed)
+    }
+}
+
+/// Protects the packets that go one way between two endpoints for one purpose.
 #[derive(Clone)]
 pub struct Seal(Method);
 
 #[derive(Clone)]
 enum Method {
-    Aegis([u8; 16]),
+    /// A key for each variant.
+    Aegis { narrow: [u8; 16], wide: [u8; 16] },
     /// The CRC's first value, which ties it to the flow.
     Crc(u32),
+    /// TCP has a checksum, and the connection's hello ties it to the flow.
+    Bare,
 }
 
 impl std::fmt::Debug for Seal {
@@ -31,9 +82,18 @@ impl std::fmt::Debug for Seal {
     }
 }
 
-#[inline]
-fn cipher(key: &[u8; 16], number: u64) -> Aegis128L<TAG_BYTES> {
-    Aegis128L::new(key, &u128::from(number).to_le_bytes())
+/// Evaluates `$call` with `$cipher` bound to the variant for a body of `$len` bytes.
+macro_rules! with_cipher {
+    ($narrow:ident, $wide:ident, $number:ident, $len:expr, $cipher:ident => $call:expr) => {{
+        let nonce = u128::from($number).to_le_bytes();
+        if $len < WIDE_FROM {
+            let $cipher = Aegis128L::<TAG_BYTES>::new($narrow, &nonce);
+            $call
+        } else {
+            let $cipher = Aegis128X4::<TAG_BYTES>::new($wide, &nonce);
+            $call
+        }
+    }};
 }
 
 #[inline]
@@ -45,18 +105,18 @@ fn crc(initial: u32, bytes: &[u8]) -> [u8; CRC_BYTES] {
 
 impl Seal {
     /// The seal of one flow. No two flows share a key, so a packet's number is a safe nonce.
-    pub fn derive(key: &JobKey, from: Party, to: Party, lane: u32, is_sealed: bool) -> Self {
+    fn derive(key: &JobKey, from: Party, to: Party, purpose: Purpose, is_sealed: bool) -> Self {
+        let is_sealed = is_sealed || matches!(purpose, Purpose::Hello | Purpose::Answer);
         let mut hasher = blake3::Hasher::new_keyed(&key.0);
-        hasher.update(if is_sealed { b"unisono packet key" } else { b"unisono packet crc" });
+        hasher.update(b"unisono flow").update(&[purpose as u8, is_sealed.into()]);
         for party in [from, to] {
             hasher.update(&party.rank.0.to_le_bytes()).update(&party.incarnation.to_le_bytes());
         }
-        let mut derived = [0; 16];
-        hasher.update(&lane.to_le_bytes()).finalize_xof().fill(&mut derived);
-        Self(if is_sealed {
-            Method::Aegis(derived)
-        } else {
-            Method::Crc(u128::from_le_bytes(derived) as u32)
+        let [narrow, wide]: [[u8; 16]; 2] = zerocopy::transmute!(*hasher.finalize().as_bytes());
+        Self(match purpose {
+            _ if is_sealed => Method::Aegis { narrow, wide },
+            Purpose::Parcel => Method::Bare,
+            _ => Method::Crc(u128::from_le_bytes(narrow) as u32),
         })
     }
 
@@ -64,7 +124,8 @@ impl Seal {
     #[inline]
     pub fn trailer_bytes(&self) -> usize {
         match self.0 {
-            Method::Aegis(_) => TAG_BYTES,
+            Method::Aegis { .. } => TAG_BYTES,
+            Method::Bare => 0,
             Method::Crc(_) => CRC_BYTES,
         }
     }
@@ -74,10 +135,12 @@ impl Seal {
     pub fn close(&self, number: u64, packet: &mut [u8]) {
         let (covered, trailer) = packet.split_at_mut(packet.len() - self.trailer_bytes());
         match &self.0 {
-            Method::Aegis(key) => {
+            Method::Aegis { narrow, wide } => {
                 let (header, body) = covered.split_at_mut(HEADER_BYTES);
-                trailer.copy_from_slice(&cipher(key, number).encrypt_in_place(body, header));
+                let tag = with_cipher!(narrow, wide, number, body.len(), cipher => cipher.encrypt_in_place(body, header));
+                trailer.copy_from_slice(&tag);
             }
+            Method::Bare => {}
             Method::Crc(initial) => trailer.copy_from_slice(&crc(*initial, covered)),
         }
     }
@@ -88,10 +151,12 @@ impl Seal {
         let body_len = packet.len().checked_sub(HEADER_BYTES + self.trailer_bytes())?;
         let (covered, trailer) = packet.split_at_mut(HEADER_BYTES + body_len);
         let is_intact = match &self.0 {
-            Method::Aegis(key) => {
-                let (header, body) = covered.split_at_mut(HEADER_BYTES);
-                cipher(key, number).decrypt_in_place(body, trailer.first_chunk()?, header).is_ok()
+            Method::Aegis { narrow, wide } => {
+                let ((header, body), tag) =
+                    (covered.split_at_mut(HEADER_BYTES), trailer.first_chunk()?);
+                with_cipher!(narrow, wide, number, body_len, cipher => cipher.decrypt_in_place(body, tag, header)).is_ok()
             }
+            Method::Bare => true,
             Method::Crc(initial) => *trailer == crc(*initial, covered),
         };
         is_intact.then_some(body_len)
@@ -142,7 +207,7 @@ mod tests {
     #[test]
     fn any_flipped_bit_or_cut_is_refused() {
         for is_sealed in [true, false] {
-            let seal = Seal::derive(&KEY, A, B, 0, is_sealed);
+            let seal = Seal::derive(&KEY, A, B, Purpose::Packet, is_sealed);
             let packet = sealed_by(&seal);
             assert_eq!(packet[HEADER_BYTES..][..40] != [5; 40], is_sealed);
             let mut opened = packet.clone();
@@ -158,16 +223,29 @@ mod tests {
     }
 
     #[test]
+    fn long_bodies_are_sealed_too() {
+        let seal = Seal::derive(&KEY, A, B, Purpose::Parcel, true);
+        for len in [WIDE_FROM - 1, WIDE_FROM, 70_000] {
+            let mut packet = vec![5; HEADER_BYTES + len + TAG_BYTES];
+            seal.close(3, &mut packet);
+            assert!(!packet[HEADER_BYTES..].windows(8).any(|window| window == [5; 8]));
+            assert_eq!(seal.open(4, &mut packet.clone()), None);
+            assert_eq!(seal.open(3, &mut packet), Some(len));
+            assert!(packet[..HEADER_BYTES + len].iter().all(|&byte| byte == 5));
+        }
+    }
+
+    #[test]
     fn no_other_flow_opens_a_packet() {
         for is_sealed in [true, false] {
-            let packet = sealed_by(&Seal::derive(&KEY, A, B, 0, is_sealed));
+            let packet = sealed_by(&Seal::derive(&KEY, A, B, Purpose::Packet, is_sealed));
             for other in [
-                Seal::derive(&JobKey([8; 32]), A, B, 0, is_sealed),
-                Seal::derive(&KEY, B, A, 0, is_sealed),
-                Seal::derive(&KEY, Party { incarnation: 12, ..A }, B, 0, is_sealed),
-                Seal::derive(&KEY, A, Party { incarnation: 12, ..B }, 0, is_sealed),
-                Seal::derive(&KEY, A, B, 1, is_sealed),
-                Seal::derive(&KEY, A, B, 0, !is_sealed),
+                Seal::derive(&JobKey([8; 32]), A, B, Purpose::Packet, is_sealed),
+                Seal::derive(&KEY, B, A, Purpose::Packet, is_sealed),
+                Seal::derive(&KEY, Party { incarnation: 12, ..A }, B, Purpose::Packet, is_sealed),
+                Seal::derive(&KEY, A, Party { incarnation: 12, ..B }, Purpose::Packet, is_sealed),
+                Seal::derive(&KEY, A, B, Purpose::Hello, is_sealed),
+                Seal::derive(&KEY, A, B, Purpose::Packet, !is_sealed),
             ] {
                 assert_eq!(other.open(3, &mut packet.clone()), None);
             }

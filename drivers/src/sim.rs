@@ -1,6 +1,7 @@
 //! A simulated network in virtual time, with seeded faults.
 
-use crate::reliable::{Identity, Reliable};
+use crate::reliable::Reliable;
+use crate::seal::{Identity, Party};
 use crate::{Link, Nanos};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -91,10 +92,12 @@ impl Network {
 
     /// `rank`'s transport in the job numbered `job`.
     pub fn transport(&self, job: u64, rank: Rank, is_sealed: bool) -> Reliable<SimLink> {
-        let incarnations = (0..self.state.borrow().sides.len() as u64).collect();
-        let identity =
-            Identity { job, key: JobKey([job as u8; 32]), rank, incarnations, is_sealed };
-        Reliable::new(self.link(rank), identity, self.datagram_limit)
+        let party = |rank: Rank| Party { rank, incarnation: rank.0.into() };
+        let identity = Identity { job, key: JobKey([job as u8; 32]), own: party(rank), is_sealed };
+        let ranks = self.state.borrow().sides.len();
+        let mut transport = Reliable::new(self.link(rank), identity, ranks, self.datagram_limit);
+        (0..ranks as u32).for_each(|peer| transport.meet(party(Rank(peer))));
+        transport
     }
 
     /// Changes the faults for datagrams sent from now on.

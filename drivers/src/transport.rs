@@ -104,6 +104,10 @@ pub trait Transport {
     /// Yields all that has arrived from `peer`, and refuses it from then on.
     fn forget(&mut self, peer: Rank, sink: &mut impl Sink);
 
+    /// The caller depends on `peer`, which should be reported if lost even if it was never
+    /// talked to. Call it again while that lasts.
+    fn watch(&mut self, _peer: Rank) {}
+
     /// Whether `peer` can map this side's segments and, if the kernel allows, read its memory.
     fn shares_memory(&self, _peer: Rank) -> bool {
         false

@@ -1,148 +1,274 @@
-//! The link that needs no privilege: a plain UDP socket.
+//! The UDP socket, which needs no privilege.
 
-use crate::{Doing, Link};
-use rustix::net::{
-    self, MMsgHdr, RecvFlags, SendAncillaryBuffer, SendFlags, SocketAddrAny, sockopt,
-};
-use std::io::{self, IoSlice};
-use std::net::{Ipv4Addr, SocketAddrV4, UdpSocket};
-use std::os::fd::{AsRawFd, RawFd};
-use unisono_uapi::Rank;
-use unisono_uapi::packet::{MAX_DATAGRAM, MIN_DATAGRAM};
+use crate::uring::{Receiver, Sign};
+use rustix::net::{self, SendFlags, SocketAddrAny, sockopt};
+use std::io;
+use std::mem::MaybeUninit;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use unisono_uapi::packet::MAX_DATAGRAM;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-const SEND_BATCH: usize = 16;
+/// Messages in one system call.
+const MOST_BATCHES: usize = 16;
+/// What the kernel segments in one piece: `UDP_MAX_SEGMENTS`, and what fits an IP packet.
+const MOST_SEGMENTS: usize = 64;
+const MOST_BATCH_BYTES: usize = 65_000;
+const OUTGOING_BYTES: usize = 128 << 10;
 /// Enough for several peers' full windows. The kernel caps it at `net.core.rmem_max`.
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 
-/// Where a peer's datagrams go.
-#[derive(Clone, Copy, Debug)]
-pub struct Destination {
-    /// Its address and port.
-    pub address: SocketAddrV4,
-    /// The largest datagram that both ends take.
-    pub datagram_limit: usize,
+/// A control message with the size of a batch's segments.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct SegmentSize {
+    len: usize,
+    level: i32,
+    kind: i32,
+    /// 16 bits when sent, and 32 when received.
+    value: [u8; 8],
 }
 
-/// A UDP socket and the peers that it reaches.
+impl SegmentSize {
+    fn to_send(size: usize) -> Self {
+        let mut value = [0; 8];
+        value[..2].copy_from_slice(&(size as u16).to_ne_bytes());
+        Self {
+            len: size_of::<libc::cmsghdr>() + 2,
+            level: libc::SOL_UDP,
+            kind: libc::UDP_SEGMENT,
+            value,
+        }
+    }
+
+    fn received(control: &[u8]) -> Option<usize> {
+        let (Self { level, kind, value, .. }, _) = Self::read_from_prefix(control).ok()?;
+        let size = u32::from_ne_bytes(*value.first_chunk()?) as usize;
+        ((level, kind) == (libc::SOL_UDP, libc::UDP_GRO) && size > 0).then_some(size)
+    }
+}
+
+/// The address in a `sockaddr_in` or `sockaddr_in6`.
+fn ip_in(name: &[u8]) -> Option<IpAddr> {
+    Some(if i32::from(u16::from_ne_bytes(*name.first_chunk()?)) == libc::AF_INET {
+        IpAddr::from(*name.get(4..)?.first_chunk::<4>()?)
+    } else {
+        IpAddr::from(*name.get(8..)?.first_chunk::<16>()?).to_canonical()
+    })
+}
+
+/// Datagrams for one address, all but the last of one size.
 #[derive(Debug)]
-pub struct UdpLink {
-    socket: UdpSocket,
-    destinations: Vec<Option<Destination>>,
-    /// Datagrams waiting for the flush, one every [`MAX_DATAGRAM`] bytes.
-    outgoing: Box<[u8]>,
-    queued: Vec<(SocketAddrV4, usize)>,
-    incoming: Box<[u8]>,
+struct Batch {
+    to: SocketAddr,
+    bytes: Range<usize>,
+    segment: usize,
 }
 
-impl UdpLink {
-    /// Binds a free port at `ip`.
-    pub fn bind(ip: Ipv4Addr) -> io::Result<Self> {
-        let socket = UdpSocket::bind((ip, 0)).doing("opening a UDP socket")?;
-        socket.set_nonblocking(true)?;
+/// What the last receive brought: one datagram, or a batch.
+#[derive(Debug)]
+struct Arrival {
+    from: IpAddr,
+    len: usize,
+    segment: usize,
+    /// The datagram that is current.
+    at: Range<usize>,
+    is_in_ring: bool,
+}
+
+/// A socket, with its queues.
+#[derive(Debug)]
+pub struct Udp {
+    ring: Option<Receiver>,
+    socket: OwnedFd,
+    outgoing: Box<[u8]>,
+    queued: Vec<Batch>,
+    can_segment: bool,
+    incoming: Box<[u8]>,
+    arrival: Arrival,
+}
+
+impl Udp {
+    /// Takes over a bound, non-blocking socket. With `takes_batches` it receives them whole.
+    pub fn new(socket: OwnedFd, takes_batches: bool) -> io::Result<Self> {
         sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
         sockopt::set_socket_recv_buffer_size_force(&socket, SOCKET_BUFFER_BYTES)
             .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER_BYTES))?;
         // A narrower hop on the way then costs fragments, not the packet.
         sockopt::set_ip_mtu_discover(&socket, sockopt::Ipv4PathMtuDiscovery::DONT)?;
+        let takes_batches = takes_batches
+            && crate::unix::set_option(&socket, libc::SOL_UDP, libc::UDP_GRO, 1).is_ok();
+        let from = Ipv4Addr::UNSPECIFIED.into();
         Ok(Self {
+            ring: None,
             socket,
-            destinations: Vec::new(),
-            outgoing: vec![0; SEND_BATCH * MAX_DATAGRAM].into(),
-            queued: Vec::with_capacity(SEND_BATCH),
-            incoming: vec![0; MAX_DATAGRAM + 1].into(),
+            outgoing: vec![0; OUTGOING_BYTES].into(),
+            queued: Vec::with_capacity(MOST_BATCHES),
+            can_segment: true,
+            incoming: vec![0; if takes_batches { 1 << 16 } else { MAX_DATAGRAM + 1 }].into(),
+            arrival: Arrival { from, len: 0, segment: 0, at: 0..0, is_in_ring: false },
         })
     }
 
-    /// The port.
-    pub fn port(&self) -> io::Result<u16> {
-        Ok(self.socket.local_addr()?.port())
-    }
-
-    /// Says where `peer` is.
-    pub fn add_peer(&mut self, peer: Rank, destination: Destination) {
-        if self.destinations.len() <= peer.index() {
-            self.destinations.resize(peer.index() + 1, None);
-        }
-        self.destinations[peer.index()] = Some(destination);
-    }
-
-    /// Where `peer` is, if it was added.
-    #[inline]
-    pub fn destination(&self, peer: Rank) -> Option<&Destination> {
-        self.destinations.get(peer.index())?.as_ref()
-    }
-
-    /// Takes the next datagram from the socket, and returns its length.
-    #[inline]
-    pub(crate) fn fetch(&mut self) -> Option<usize> {
-        net::recv(&self.socket, &mut self.incoming[..], RecvFlags::empty()).ok().map(|(len, _)| len)
-    }
-
-    /// The datagram last fetched.
-    #[inline]
-    pub(crate) fn fetched(&self, len: usize) -> &[u8] {
-        &self.incoming[..len]
-    }
-
-    fn send_batch(&self) {
-        let count = self.queued.len();
-        let entry = |i: usize| (i % count, self.queued[i % count]);
-        let addresses: [SocketAddrAny; SEND_BATCH] = std::array::from_fn(|i| entry(i).1.0.into());
-        let payloads: [[IoSlice<'_>; 1]; SEND_BATCH] = std::array::from_fn(|i| {
-            let (slot, (_, len)) = entry(i);
-            [IoSlice::new(&self.outgoing[slot * MAX_DATAGRAM..][..len])]
-        });
-        let mut controls: [SendAncillaryBuffer<'_, '_, '_>; SEND_BATCH] = Default::default();
-        let mut index = 0..;
-        let mut messages = controls.each_mut().map(|control| {
-            let i = index.next().unwrap_or(0);
-            MMsgHdr::new_with_addr(&addresses[i], &payloads[i], control)
-        });
-        let mut done = 0;
-        while done < count {
-            // The kernel stops at a datagram that it refuses. That one is lost, as any may be.
-            let sent = net::sendmmsg(&self.socket, &mut messages[done..count], SendFlags::empty());
-            done += sent.unwrap_or(1).max(1);
+    /// Receives through io_uring from now on, where that is allowed.
+    pub fn use_ring(&mut self) {
+        if self.ring.is_none() {
+            self.ring = Receiver::new(self.incoming.len(), size_of::<SegmentSize>()).ok();
         }
     }
-}
 
-impl Link for UdpLink {
+    /// Lends `len` bytes for `fill` to write a datagram in. With `may_batch` the kernel may carry
+    /// it in one piece with those before it.
     #[inline]
-    fn datagram_limit(&self, peer: Rank) -> usize {
-        self.destination(peer).map_or(MIN_DATAGRAM, |destination| destination.datagram_limit)
-    }
-
-    #[inline]
-    fn send(&mut self, peer: Rank, len: usize, fill: impl FnOnce(&mut [u8])) {
-        let Some(&Destination { address, .. }) = self.destination(peer) else { return };
-        fill(&mut self.outgoing[self.queued.len() * MAX_DATAGRAM..][..MAX_DATAGRAM][..len]);
-        self.queued.push((address, len));
-        if self.queued.len() == SEND_BATCH {
+    pub fn send(
+        &mut self,
+        to: SocketAddr,
+        len: usize,
+        may_batch: bool,
+        fill: impl FnOnce(&mut [u8]),
+    ) {
+        let end = |queued: &[Batch]| queued.last().map_or(0, |last| last.bytes.end);
+        if self.queued.len() == MOST_BATCHES || end(&self.queued) + len > OUTGOING_BYTES {
             self.flush();
         }
+        let start = end(&self.queued);
+        fill(&mut self.outgoing[start..][..len]);
+        let can_join = |last: &&mut Batch| {
+            let held = last.bytes.len();
+            last.to == to
+                && (1..=last.segment).contains(&len)
+                && held.is_multiple_of(last.segment)
+                && held + len <= MOST_BATCH_BYTES.min(MOST_SEGMENTS * last.segment)
+        };
+        match self.queued.last_mut().filter(|_| may_batch && self.can_segment).filter(can_join) {
+            Some(last) => last.bytes.end += len,
+            None => self.queued.push(Batch { to, bytes: start..start + len, segment: len }),
+        }
     }
 
+    /// Sends what is queued. A datagram that the kernel refuses is lost, as any may be.
     #[inline]
-    fn flush(&mut self) {
-        match self.queued[..] {
+    pub fn flush(&mut self) {
+        match &self.queued[..] {
             [] => return,
-            // A datagram that the kernel refuses is lost, as any may be.
-            [(address, len)] => {
-                let _ =
-                    net::sendto(&self.socket, &self.outgoing[..len], SendFlags::empty(), &address);
+            [Batch { to, bytes, segment }] if bytes.len() == *segment => {
+                let _ = net::sendto(
+                    &self.socket,
+                    &self.outgoing[bytes.clone()],
+                    SendFlags::empty(),
+                    to,
+                );
             }
-            _ => self.send_batch(),
+            _ => self.send_batches(),
         }
         self.queued.clear();
     }
 
-    #[inline]
-    fn recv<R>(&mut self, read: impl FnOnce(&[u8]) -> R) -> Option<R> {
-        self.fetch().map(|len| read(self.fetched(len)))
+    fn send_batches(&mut self) {
+        let mut parts = [const { MaybeUninit::uninit() }; MOST_BATCHES];
+        // SAFETY: zeros are a valid `mmsghdr`.
+        let mut messages: [libc::mmsghdr; MOST_BATCHES] = unsafe { std::mem::zeroed() };
+        for ((batch, parts), message) in self.queued.iter().zip(&mut parts).zip(&mut messages) {
+            let bytes = &self.outgoing[batch.bytes.clone()];
+            let (name, payload, control) = parts.write((
+                SocketAddrAny::from(batch.to),
+                libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() },
+                SegmentSize::to_send(batch.segment),
+            ));
+            let header = &mut message.msg_hdr;
+            (header.msg_name, header.msg_namelen) = (name.as_mut_ptr().cast(), name.addr_len());
+            (header.msg_iov, header.msg_iovlen) = (payload, 1);
+            if bytes.len() > batch.segment {
+                header.msg_control = std::ptr::from_mut(control).cast();
+                header.msg_controllen = size_of::<SegmentSize>() as _;
+            }
+        }
+        let mut done = 0;
+        while let rest @ [_, ..] = &mut messages[done..self.queued.len()] {
+            // SAFETY: each message points into `parts` and `outgoing`.
+            let sent = unsafe {
+                libc::sendmmsg(self.socket.as_raw_fd(), rest.as_mut_ptr(), rest.len() as _, 0)
+            };
+            if sent < 0 && rest[0].msg_hdr.msg_controllen != 0 {
+                // The device has no checksum offload, or the path is narrower than a segment.
+                let errno = io::Error::last_os_error().raw_os_error();
+                self.can_segment &=
+                    !matches!(errno, Some(libc::EIO | libc::EINVAL | libc::EMSGSIZE));
+            }
+            done += sent.max(1) as usize;
+        }
     }
 
-    fn descriptors(&self) -> Vec<RawFd> {
-        vec![self.socket.as_raw_fd()]
+    /// Takes the next datagram, for [`fetched`](Self::fetched). Without `may_call`, it makes no
+    /// system call that might find nothing.
+    #[inline]
+    pub fn fetch(&mut self, may_call: bool) -> bool {
+        let Arrival { len, segment, at, .. } = &mut self.arrival;
+        if at.end < *len {
+            *at = at.end..(at.end + *segment).min(*len);
+            return true;
+        }
+        let socket = self.socket.as_raw_fd();
+        let arrival = match self.ring.as_mut().map_or(Sign::Unknown, |ring| ring.look(socket)) {
+            Sign::Quiet => None,
+            Sign::Rung(()) => self.ring.as_ref().and_then(Receiver::received).and_then(|it| {
+                Arrival::new(it.name_data(), it.control_data(), it.payload_data().len(), true)
+            }),
+            Sign::Unknown => may_call.then(|| self.receive()).flatten(),
+        };
+        arrival.map(|arrival| self.arrival = arrival).is_some()
+    }
+
+    #[inline]
+    fn receive(&mut self) -> Option<Arrival> {
+        let (mut name, mut control) = ([0u32; 7], SegmentSize::default());
+        let mut payload = libc::iovec {
+            iov_base: self.incoming.as_mut_ptr().cast(),
+            iov_len: self.incoming.len(),
+        };
+        // SAFETY: zeros are a valid `msghdr`.
+        let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
+        (header.msg_name, header.msg_namelen) = (name.as_mut_ptr().cast(), size_of_val(&name) as _);
+        (header.msg_iov, header.msg_iovlen) = (&raw mut payload, 1);
+        header.msg_control = (&raw mut control).cast();
+        header.msg_controllen = size_of_val(&control) as _;
+        // SAFETY: the header points at this function's own memory. libc's wrapper would add the
+        // atomics of a cancellation point to every poll.
+        let len = unsafe {
+            libc::syscall(libc::SYS_recvmsg, self.socket.as_raw_fd(), &raw mut header, 0)
+        };
+        Arrival::new(name.as_bytes(), control.as_bytes(), len.try_into().ok()?, false)
+    }
+
+    /// The datagram last fetched, and its source.
+    #[inline]
+    pub fn fetched(&self) -> (IpAddr, &[u8]) {
+        let Arrival { from, at, is_in_ring, .. } = &self.arrival;
+        let all = match &self.ring {
+            Some(ring) if *is_in_ring => ring.payload(),
+            _ => &self.incoming,
+        };
+        (*from, &all[at.clone()])
+    }
+
+    /// Whether datagrams have left the socket that [`fetch`](Self::fetch) has yet to take.
+    pub fn has_backlog(&mut self) -> bool {
+        self.arrival.at.end < self.arrival.len
+            || self.ring.as_mut().is_some_and(Receiver::has_backlog)
+    }
+}
+
+impl Arrival {
+    #[inline]
+    fn new(name: &[u8], control: &[u8], len: usize, is_in_ring: bool) -> Option<Self> {
+        let segment = SegmentSize::received(control).map_or(len, |size| size.min(len));
+        Some(Self { from: ip_in(name)?, len, segment, at: 0..segment, is_in_ring })
+    }
+}
+
+impl AsFd for Udp {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }

@@ -1,10 +1,10 @@
-//! Abstract Unix sockets, which leave no file behind, and sleeping on descriptors.
+//! Abstract Unix sockets, which leave no file behind, socket options, and sleeping on descriptors.
 
 use crate::{Doing, Nanos};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Result;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use unisono_uapi::launch::HostId;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -42,14 +42,9 @@ pub fn accept(listener: impl AsFd) -> Result<OwnedFd> {
 
 /// The process at the other end, if it is this user's. It is 0 if outside this PID namespace.
 pub fn own_users_process(socket: impl AsFd) -> Option<libc::pid_t> {
-    use std::os::fd::AsRawFd;
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let mut len = size_of_val(&peer) as libc::socklen_t;
-    let (fd, into) = (socket.as_fd().as_raw_fd(), (&raw mut peer).cast());
-    // SAFETY: `len` is the size of `peer`. rustix's wrapper cannot hold a pid of 0.
-    let status =
-        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) };
-    (status == 0 && peer.uid == rustix::process::geteuid().as_raw()).then_some(peer.pid)
+    // SAFETY: the struct holds only integers. rustix's wrapper cannot hold a pid of 0.
+    let peer: libc::ucred = unsafe { option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED) }?;
+    (peer.uid == rustix::process::geteuid().as_raw()).then_some(peer.pid)
 }
 
 /// The host that this thread is on, which is as far as abstract sockets reach.
@@ -80,4 +75,33 @@ pub unsafe fn sleep_on(descriptors: &[RawFd], timeout: Option<Nanos>) -> bool {
     });
     rustix::event::poll(&mut set[..descriptors.len()], timeout.map(timespec).as_ref())
         .is_ok_and(|ready| ready > 0)
+}
+
+/// Sets an integer socket option that rustix has no call for.
+pub(crate) fn set_option(
+    socket: impl AsFd,
+    level: i32,
+    name: i32,
+    value: i32,
+) -> std::io::Result<()> {
+    let (fd, len) = (socket.as_fd().as_raw_fd(), size_of_val(&value) as libc::socklen_t);
+    // SAFETY: the kernel reads `len` bytes of `value`.
+    match unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), len) } {
+        0 => Ok(()),
+        _ => Err(std::io::Error::last_os_error()),
+    }
+}
+
+/// Reads a socket option that rustix has no call for. What an older kernel lacks stays zero.
+///
+/// # Safety
+/// Any bytes must be a valid `T`.
+pub(crate) unsafe fn option<T>(socket: impl AsFd, level: i32, name: i32) -> Option<T> {
+    let mut value = std::mem::MaybeUninit::<T>::zeroed();
+    let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes, and the caller vouches for any.
+    unsafe {
+        (libc::getsockopt(fd, level, name, value.as_mut_ptr().cast(), &mut len) == 0)
+            .then(|| value.assume_init())
+    }
 }

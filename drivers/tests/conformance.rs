@@ -6,13 +6,15 @@ mod hosts;
 use std::net::Ipv4Addr;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
-use unisono_drivers::net::{NetLink, Port, Reach};
-use unisono_drivers::reliable::{Identity, Reliable};
+use unisono_drivers::net::{Io, Net, Options, Port, Reach};
+use unisono_drivers::seal::{Identity, Party};
 use unisono_drivers::shm::{Listener, Shm};
 use unisono_drivers::sim::{Faults, Network};
+use unisono_drivers::xdp::{self, Broker, Grant, Lease};
 use unisono_drivers::{Flush, Loss, Refusal, Sink, Transport, random, unix};
 use unisono_uapi::Rank;
 use unisono_uapi::control::JobKey;
+use unisono_uapi::net::XdpMode;
 
 const A: Rank = Rank(0);
 const B: Rank = Rank(1);
@@ -164,16 +166,31 @@ impl<T: Transport> Bench<T> {
 }
 
 fn shm_pair(jobs: [u64; 2]) -> [Shm; 2] {
-    let names = [(); 2].map(|()| Some(u64::from_le_bytes(random().unwrap())));
-    [A, B].map(|rank| {
-        Shm::new(
-            Listener::bind(names[rank.index()].unwrap()).unwrap(),
-            jobs[rank.index()],
-            rank,
-            &names,
-        )
-        .unwrap()
-    })
+    let (mut pair, names) = unmet_shm_pair(jobs);
+    pair[0].meet(B, names[1]);
+    pair[1].meet(A, names[0]);
+    pair
+}
+
+fn unmet_shm_pair(jobs: [u64; 2]) -> ([Shm; 2], [u64; 2]) {
+    let names = [(); 2].map(|()| u64::from_le_bytes(random().unwrap()));
+    let end = |rank: Rank| {
+        Shm::new(Listener::bind(names[rank.index()]).unwrap(), jobs[rank.index()], rank, 2, 2)
+            .unwrap()
+    };
+    ([A, B].map(end), names)
+}
+
+#[test]
+fn shm_keeps_a_ring_that_comes_before_the_news_of_its_sender() {
+    let ([mut a, mut b], names) = unmet_shm_pair([1, 1]);
+    a.meet(B, names[1]);
+    send(&mut a, B, b"early").unwrap();
+    let mut inbox = Inbox::default();
+    b.attend(&mut inbox);
+    assert_eq!(b.poll(None, &mut inbox), None);
+    b.meet(A, names[0]);
+    assert_eq!(b.poll(None, &mut inbox), Some((A, &b"early"[..])));
 }
 
 #[test]
@@ -226,49 +243,108 @@ fn on_host<R: Send>(is_apart: bool, rank: Rank, work: impl FnOnce() -> R + Send)
     std::thread::scope(|threads| threads.spawn(move_and_work).join().unwrap())
 }
 
-fn net_pair(is_apart: bool, bypasses: [bool; 2]) -> [Reliable<NetLink>; 2] {
-    let reach = if is_apart { Reach::Any } else { Reach::Loopback };
-    let ports = [A, B].map(|rank| {
-        (rank, on_host(is_apart, rank, || Port::open(reach, bypasses[rank.index()]).unwrap()))
-    });
-    let cards = ports.each_ref().map(|(_, port)| port.card(true, false).unwrap());
-    ports.map(|(rank, mut port)| {
-        let other = Rank(1 - rank.0);
-        let interface =
-            port.find_peers([(other, &cards[other.index()], !is_apart)].into_iter()).unwrap();
-        let open_queue =
-            |interface| on_host(is_apart, rank, || port.open_queue(&interface, 2).unwrap());
-        let queue = interface.filter(|_| bypasses[rank.index()]).map(open_queue);
-        let identity = Identity {
-            job: 1,
-            key: JobKey([1; 32]),
-            rank,
-            incarnations: vec![5, 6],
-            is_sealed: true,
+#[derive(Clone, Copy, PartialEq)]
+enum Lane {
+    Udp,
+    Xdp,
+    Tcp,
+}
+
+fn net_pair(is_apart: bool, lanes: [Lane; 2], io: Io, is_sealed: bool) -> ([Net; 2], Vec<Lease>) {
+    let open = |rank: Rank| {
+        let lane = lanes[rank.index()];
+        let options = Options {
+            reach: if is_apart { Reach::Any } else { Reach::Loopback },
+            ports: None,
+            has_datagrams: lane != Lane::Tcp,
+            has_streams: lane == Lane::Tcp,
+            may_bypass: lane == Lane::Xdp,
+            is_for_neighbours: !is_apart,
+            is_sealed,
+            io,
         };
-        let limit = port.datagram_limit();
-        Reliable::new(port.into_link(queue), identity, limit)
-    })
+        (rank, on_host(is_apart, rank, || Port::open(&options).unwrap()))
+    };
+    let ports = [A, B].map(open);
+    let cards = ports.each_ref().map(|(_, port)| port.card().clone());
+    let party = |rank: Rank| Party { rank, incarnation: 5 + u64::from(rank.0) };
+    let mut leases = Vec::new();
+    let ends = ports.map(|(rank, port)| {
+        let other = Rank(1 - rank.0);
+        let identity = Identity { job: 1, key: JobKey([1; 32]), own: party(rank), is_sealed };
+        let mut net = Net::new(port, identity, 2, 60_000_000_000).unwrap();
+        net.meet(party(other), &cards[other.index()], !is_apart).unwrap();
+        if lanes[rank.index()] == Lane::Xdp {
+            let link = net.link_mut();
+            on_host(is_apart, rank, || {
+                let (lease, grant) =
+                    Broker::default().grant("eth0", &Default::default(), link.socket()).unwrap();
+                link.adopt_queue(grant).unwrap();
+                leases.push(lease);
+            });
+        }
+        net
+    });
+    (ends, leases)
+}
+
+/// Polls each end so often that it takes to io_uring, where it may.
+fn spin(mut ends: [Net; 2]) -> [Net; 2] {
+    for end in &mut ends {
+        (0..5000).for_each(|_| assert_eq!(end.poll(None, &mut Inbox::default()), None));
+    }
+    ends
 }
 
 #[test]
-fn udp_conforms() {
-    Bench::new(net_pair(false, [false; 2]), None).conform();
+fn udp_conforms_on_sockets_and_on_io_uring() {
+    for io in [Io::Sockets, Io::Uring] {
+        Bench::new(spin(net_pair(false, [Lane::Udp; 2], io, true).0), None).conform();
+    }
 }
 
 #[test]
-fn xdp_conforms_with_itself_and_with_udp() {
+fn a_ring_passes_to_the_thread_that_polls() {
+    let ends = spin(net_pair(false, [Lane::Udp; 2], Io::Uring, true).0);
+    let mut bench = Bench::new(ends, None);
+    for _ in 0..3 {
+        let [a, b] = [bench.a, bench.b];
+        let elsewhere = move || {
+            let mut bench = Bench::new([a, b], None);
+            bench.frames_of_every_size_arrive_once_and_in_order_both_ways();
+            spin([bench.a, bench.b])
+        };
+        bench = Bench::new(std::thread::spawn(elsewhere).join().unwrap(), None);
+        bench.frames_of_every_size_arrive_once_and_in_order_both_ways();
+    }
+}
+
+#[test]
+fn tcp_conforms_sealed_and_not() {
+    for is_sealed in [true, false] {
+        Bench::new(net_pair(false, [Lane::Tcp; 2], Io::Auto, is_sealed).0, None).conform();
+    }
+}
+
+#[test]
+fn xdp_conforms_with_itself_and_with_udp_over_ipv4_and_ipv6() {
     let Some(_) = hosts::among_hosts("pair") else { return };
-    for bypasses in [[true, true], [true, false], [false, true]] {
-        let Bench { a, b, .. } = Bench::new(net_pair(true, bypasses), None).conform();
-        for (end, bypasses) in [a, b].iter().zip(bypasses) {
-            let counters = end.counters();
-            assert_eq!(
-                end.link().bypassed() >= counters.packets_received,
-                bypasses,
-                "{counters:?}"
-            );
-            assert_eq!((counters.damaged, counters.malformed), (0, 0));
+    let to_ipv6 = "for i in 1 2; do
+        ip -n h$i address flush eth0 scope global
+        ip -n h$i address add 2001:db8::$i/64 dev eth0 nodad
+    done";
+    for change in ["true", to_ipv6] {
+        hosts::shell(change);
+        for lanes in [[Lane::Xdp, Lane::Xdp], [Lane::Xdp, Lane::Udp], [Lane::Udp, Lane::Xdp]] {
+            let (ends, _leases) = net_pair(true, lanes, Io::Auto, true);
+            let Bench { a, b, .. } = Bench::new(spin(ends), None).conform();
+            for (end, lane) in [a, b].iter().zip(lanes) {
+                let counters = end.datagrams().counters();
+                let is_all_bypassed =
+                    end.datagrams().link().bypassed() >= counters.packets_received;
+                assert_eq!(is_all_bypassed, lane == Lane::Xdp, "{counters:?}");
+                assert_eq!((counters.damaged, counters.malformed), (0, 0));
+            }
         }
     }
 }
@@ -276,7 +352,7 @@ fn xdp_conforms_with_itself_and_with_udp() {
 #[test]
 fn xdp_passes_other_traffic_and_yields_to_another_program() {
     let Some(_) = hosts::among_hosts("pair") else { return };
-    let _ends = net_pair(true, [true, true]);
+    let _ends = net_pair(true, [Lane::Xdp; 2], Io::Auto, true);
     let bind = |rank: Rank| {
         on_host(true, rank, || {
             std::net::UdpSocket::bind((Ipv4Addr::new(198, 18, 0, rank.0 as u8 + 1), 0)).unwrap()
@@ -289,9 +365,34 @@ fn xdp_passes_other_traffic_and_yields_to_another_program() {
         assert_eq!(to.recv(&mut [0; 9000]).unwrap(), len);
     }
     let attached = hosts::shell("ip link show eth0");
-    let interface =
-        unisono_drivers::net::Netlink::open().unwrap().interfaces().unwrap().pop().unwrap();
-    let refusal = Port::open(Reach::Any, true).unwrap().open_queue(&interface, 2).unwrap_err();
+    let socket = std::net::UdpSocket::bind("0.0.0.0:0").unwrap();
+    let refusal = Broker::default().grant("eth0", &Default::default(), socket.as_fd()).unwrap_err();
     assert!(refusal.to_string().contains("another XDP program"), "{refusal}");
     assert!(attached.contains("xdpgeneric") && hosts::shell("ip link show eth0") == attached);
+}
+
+#[test]
+fn a_broker_gives_each_port_its_own_queue_and_says_what_the_interface_lacks() {
+    let Some(_) = hosts::among_hosts("pair") else { return };
+    hosts::shell("ip link add wide numrxqueues 2 numtxqueues 2 type veth peer name far numrxqueues 2 numtxqueues 2
+        ip address add 198.19.0.1/24 dev wide; ip link set wide up; ip link set far up");
+    let options =
+        xdp::Options { mode: XdpMode::ZeroCopy, busy_poll: true, steer: true, queues: Vec::new() };
+    let mut broker = Broker::default();
+    let mut grant = |address: &str| {
+        broker.grant("wide", &options, std::net::UdpSocket::bind(address).unwrap().as_fd())
+    };
+    assert!(grant("127.0.0.1:0").unwrap_err().to_string().contains("does not hold a UDP port"));
+    let granted = [(); 2].map(|()| grant("0.0.0.0:0").unwrap());
+    for (queue, (_, Grant { terms, .. })) in (0..).zip(&granted) {
+        assert_eq!(
+            (terms.queue, terms.mode, terms.is_busy_polled, terms.is_steered),
+            (queue, XdpMode::Native, true, false)
+        );
+        let lacks = terms.shortfalls.join("; ");
+        assert!(lacks.contains("no zero-copy") && lacks.contains("no flow steering"), "{lacks}");
+    }
+    assert!(grant("0.0.0.0:0").unwrap_err().to_string().contains("no queue left"));
+    drop(granted);
+    assert_eq!(grant("0.0.0.0:0").unwrap().1.terms.queue, 0);
 }

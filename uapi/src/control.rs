@@ -3,10 +3,10 @@
 //! A message is a version byte, a 32-bit length, and that many bytes of postcard.
 
 use crate::named::{Admission, Application, PeerNews, Ticket};
+use crate::net::NetCard;
 use crate::status::{NodeStatus, Place, Report};
 use crate::{Rank, WIRE_VERSION};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use std::net::IpAddr;
 
 /// The variable that names the agent's abstract socket.
 pub const AGENT_VARIABLE: &str = "UNISONO_AGENT";
@@ -50,28 +50,6 @@ impl Plan {
             (std::array::from_fn(|i| random[i]), std::array::from_fn(|i| random[8 + i]));
         Self { job: u64::from_le_bytes(job), key: JobKey(key), host_of }
     }
-}
-
-/// One of a host's addresses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct HostAddress {
-    /// The address.
-    pub ip: IpAddr,
-    /// The largest datagram that the rank takes there.
-    pub datagram_limit: u16,
-}
-
-/// How to reach a rank over the network.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct NetCard {
-    /// Its addresses, the preferred one first.
-    pub addresses: Vec<HostAddress>,
-    /// Its UDP port.
-    pub port: u16,
-    /// Whether it seals packets.
-    pub sealed: bool,
-    /// Whether it talks to the ranks of its own host over the network too.
-    pub is_for_neighbours: bool,
 }
 
 /// How to reach a rank.

@@ -7,10 +7,12 @@ pub mod frame;
 mod ids;
 pub mod launch;
 pub mod named;
+pub mod net;
 pub mod packet;
 pub mod pmi;
 pub mod shm;
 pub mod status;
+pub mod stream;
 
 pub use ids::{Context, Rank, Tag};
 

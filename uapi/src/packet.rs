@@ -30,6 +30,8 @@ pub const MAX_DATAGRAM: usize = 8972;
 pub const SACK_MASK: u8 = 0b111;
 /// [`Header::flags`]: the sender is waiting, so acknowledge without delay.
 pub const ACK_NOW: u8 = 1 << 3;
+/// [`Header::flags`]: the sender has met silence, so answer by the way that this packet came.
+pub const PROBE: u8 = 1 << 4;
 
 /// The opening of every packet.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -37,7 +39,7 @@ pub const ACK_NOW: u8 = 1 << 3;
 pub struct Header {
     /// [`WIRE_VERSION`](crate::WIRE_VERSION).
     pub version: u8,
-    /// [`SACK_MASK`] and [`ACK_NOW`].
+    /// [`SACK_MASK`], [`ACK_NOW`] and [`PROBE`].
     pub flags: u8,
     /// The low bytes of the job's id.
     pub job: [u8; 6],

@@ -67,6 +67,8 @@ pub struct Letter {
     pub kind: u8,
     /// The sender's rank.
     pub rank: U32,
+    /// The sender's incarnation.
+    pub incarnation: U64,
     /// The job's id for a ring; the segment's id for a segment.
     pub id: U64,
     /// The number of cells or blocks.

@@ -37,6 +37,7 @@ pub use endpoint::{
 };
 pub use error::{Error, Failed, Gone, Result};
 pub use settings::{Driver, Settings};
+pub use unisono_uapi::net::LaneReport;
 pub use unisono_uapi::{Context, Rank, Tag};
 
 /// Joins the job that `unisono run` started, and returns once every rank has. A program started

@@ -2,10 +2,14 @@
 
 use crate::{Error, Result};
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use toml::de::{DeTable, DeValue};
 use unisono_uapi::control::DAEMON_SOCKET;
+
+pub use unisono_drivers::net::Io;
+pub use unisono_uapi::net::XdpMode;
 
 /// The variable that names the settings file.
 pub const FILE_VARIABLE: &str = "UNISONO_CONFIG";
@@ -52,8 +56,14 @@ pub struct Settings {
     pub driver: Option<Driver>,
     /// Whether network packets are encrypted and authenticated.
     pub seal: bool,
-    /// The network interface, or `None` to follow the routes.
-    pub interface: Option<String>,
+    /// The network interfaces, the preferred one first, or none to follow the routes.
+    pub interfaces: Vec<String>,
+    /// The ports that ranks may listen on, or `None` for any.
+    pub ports: Option<RangeInclusive<u16>>,
+    /// Where the network lanes use io_uring.
+    pub io: Io,
+    /// How far AF_XDP reaches into the drivers of [`interfaces`](Self::interfaces), where no daemon decides.
+    pub xdp_mode: XdpMode,
     /// How long a wait polls before it sleeps, or `None` for ever.
     pub spin: Option<Duration>,
     /// The way for large buffers, or `None` for whichever measures faster.
@@ -73,7 +83,10 @@ impl Default for Settings {
         Self {
             driver: None,
             seal: true,
-            interface: None,
+            interfaces: Vec::new(),
+            ports: None,
+            io: Io::Auto,
+            xdp_mode: XdpMode::Generic,
             spin: Some(Duration::from_millis(2)),
             bulk: None,
             max_unmatched: 4_000_000,
@@ -125,11 +138,49 @@ pub const DEFINITIONS: &[Definition] = &[
     },
     Definition {
         name: "interface",
-        values: "auto|NAME",
-        help: "Reach other hosts through this network interface",
+        values: "auto|NAME,...",
+        help: "Reach other hosts through these network interfaces, short messages by the first",
         set: |settings, text| {
-            let name = (!text.eq_ignore_ascii_case("auto")).then(|| text.to_owned());
-            (!text.is_empty()).then(|| settings.interface = name)
+            let names =
+                text.split(',').map(str::trim).filter(|_| !text.eq_ignore_ascii_case("auto"));
+            settings.interfaces = names.map(Into::into).collect();
+            settings.interfaces.iter().all(|name| !name.is_empty()).then_some(())
+        },
+    },
+    Definition {
+        name: "ports",
+        values: "any|FIRST-LAST",
+        help: "Listen on UDP and TCP ports of this range, one for each rank of a host",
+        set: |settings, text| {
+            let (first, last) = text.split_once('-').unwrap_or((text, text));
+            let range = first.trim().parse().ok().zip(last.trim().parse().ok());
+            let range = range.filter(|&(first, last)| 0 < first && first <= last);
+            let range = range.map(|(first, last)| Some(first..=last));
+            range
+                .or(choose(text, &[("any", ())]).map(|()| None))
+                .map(|ports| settings.ports = ports)
+        },
+    },
+    Definition {
+        name: "io",
+        values: "auto|uring|sockets",
+        help: "Use io_uring where it is faster, wherever it can be used, or nowhere",
+        set: |settings, text| {
+            choose(text, &[("auto", Io::Auto), ("uring", Io::Uring), ("sockets", Io::Sockets)])
+                .map(|io| settings.io = io)
+        },
+    },
+    Definition {
+        name: "xdp-mode",
+        values: "generic|native|zero-copy",
+        help: "Without a daemon, how AF_XDP attaches to the interfaces named; native may reset a NIC",
+        set: |settings, text| {
+            let modes = [
+                ("generic", XdpMode::Generic),
+                ("native", XdpMode::Native),
+                ("zero-copy", XdpMode::ZeroCopy),
+            ];
+            choose(text, &modes).map(|mode| settings.xdp_mode = mode)
         },
     },
     Definition {
@@ -240,6 +291,13 @@ pub fn read_file(path: &Path) -> Result<Vec<(&'static Definition, String)>> {
 }
 
 impl Settings {
+    /// What a job without a daemon may do to an interface. A native attach can reset a NIC, and
+    /// so is for named ones.
+    pub(crate) fn xdp_options(&self) -> unisono_drivers::xdp::Options {
+        let mode = if self.interfaces.is_empty() { XdpMode::Generic } else { self.xdp_mode };
+        unisono_drivers::xdp::Options { mode, ..Default::default() }
+    }
+
     /// The defaults, overridden by the file that `UNISONO_CONFIG` names, then by `UNISONO_*`.
     pub fn from_environment() -> Result<Self> {
         let variable = |name: &str| std::env::var_os(name).filter(|value| !value.is_empty());

@@ -3,9 +3,10 @@
 use super::work::{Pair, read, write};
 use anyhow::{Result, bail};
 use unisono::{Driver, Endpoint, Rank, Settings, Tag};
-use unisono_drivers::net::{Interface, NetLink, Port, Reach};
+use unisono_drivers::net::{Io, NetLink, Options, Port, Reach};
+use unisono_drivers::xdp::{Broker, Lease};
 use unisono_drivers::{Link, Nanos, now};
-use unisono_uapi::control::NetCard;
+use unisono_uapi::net::NetCard;
 
 const TAG: Tag = Tag(3);
 /// The receiver answers after this many datagrams in a row, lest its queue overflow.
@@ -15,8 +16,8 @@ const PATIENCE: Nanos = 3_000_000_000;
 
 /// A link that waits for the endpoint to give up its queue.
 pub struct Prepared {
-    port: Port,
-    queue_on: Option<Interface>,
+    link: NetLink,
+    is_xdp: bool,
     other: Rank,
 }
 
@@ -34,27 +35,44 @@ impl Prepared {
         let settings = Settings::from_environment()?;
         let reach = if is_one_host {
             Reach::Loopback
+        } else if settings.interfaces.is_empty() {
+            Reach::Any
         } else {
-            settings.interface.as_deref().map_or(Reach::Any, Reach::Named)
+            Reach::Named(&settings.interfaces)
         };
         let is_xdp = endpoint.driver(other)? == Driver::Xdp;
-        let mut port = Port::open(reach, is_xdp)?;
-        endpoint.send(other, TAG, &serde_json::to_vec(&port.card(false, false)?)?)?;
+        let port = Port::open(&Options {
+            reach,
+            ports: settings.ports.clone(),
+            has_datagrams: true,
+            has_streams: false,
+            may_bypass: is_xdp,
+            is_for_neighbours: is_one_host,
+            is_sealed: false,
+            io: Io::Sockets,
+        })?;
+        endpoint.send(other, TAG, &serde_json::to_vec(port.card())?)?;
         let card: NetCard = serde_json::from_slice(&endpoint.recv_vec(other, TAG)?.1)?;
-        let interface = port.find_peers([(other, &card, is_one_host)].into_iter())?;
-        Ok(Self { port, queue_on: interface.filter(|_| is_xdp), other })
+        let (mut link, _) = NetLink::new(port, 2)?;
+        link.meet(other, &card, is_one_host).map_err(anyhow::Error::msg)?;
+        Ok(Self { link, is_xdp, other })
     }
 
     /// Call it once the endpoint is closed.
     pub fn open(self) -> Result<BareLink> {
-        let queue =
-            self.queue_on.map(|interface| self.port.open_queue(&interface, 2)).transpose()?;
-        let link = self.port.into_link(queue);
+        let (mut link, mut lease) = (self.link, None);
+        if let Some(name) = link.wanted_interface().filter(|_| self.is_xdp) {
+            let (held, grant) =
+                Broker::default().grant(name, &Default::default(), link.socket())?;
+            link.adopt_queue(grant)?;
+            lease = Some(held);
+        }
         let mut bare = BareLink {
             limit: link.datagram_limit(self.other),
             link,
             other: self.other,
             in_a_row: 0,
+            _lease: lease,
         };
         // A datagram that comes before the other side's queue is open waits in its socket.
         bare.put(0, 0, true);
@@ -69,6 +87,7 @@ pub struct BareLink {
     limit: usize,
     /// Datagrams in one direction since the last in the other; negative if received.
     in_a_row: isize,
+    _lease: Option<Lease>,
 }
 
 impl BareLink {

@@ -5,6 +5,7 @@ mod engines;
 mod failures;
 #[path = "../../../drivers/tests/support/hosts.rs"]
 mod hosts;
+mod lanes;
 mod launcher;
 mod network;
 mod nodes;

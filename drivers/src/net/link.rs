@@ -1,54 +1,249 @@
 //! An endpoint's link to other hosts: a UDP socket, with an AF_XDP queue in front where it has one.
 
-use crate::Link;
-use crate::udp::UdpLink;
-use crate::xdp::Queue;
-use std::os::fd::RawFd;
+use super::port::{Io, Map, Port, Way};
+use crate::udp::Udp;
+use crate::xdp::{Grant, Queue};
+use crate::{Link, Nanos};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::{DupFlags, dup3};
+use std::collections::VecDeque;
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use unisono_uapi::Rank;
+use unisono_uapi::net::{NetCard, QueueTerms};
+use unisono_uapi::packet::MIN_DATAGRAM;
 
-/// Empty polls for which the socket is still read after it last held a datagram.
+/// Without io_uring: empty polls for which the socket is still read after it last held a datagram.
 const SOCKET_WARMTH: u32 = 256;
+/// Timeouts in a row after which datagrams go by every way.
+const SEARCH_AFTER_TIMEOUTS: u32 = 2;
+/// And after which the neighbour is looked up again, and TCP tried as a tunnel.
+const DESPAIR_AFTER_TIMEOUTS: u32 = 8;
+/// How long a tunnel is used before UDP gets another try.
+const TUNNEL_TERM: Nanos = 10_000_000_000;
+/// Datagrams that wait to enter or leave the tunnel.
+const MOST_TUNNELLED: usize = 1024;
+
+/// How a peer's datagrams go.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Choice {
+    /// By the way with this index.
+    Sure(u8),
+    /// By every way, until the peer is heard on one: the quickest that works.
+    #[default]
+    Searching,
+    /// As `Searching`, and through TCP.
+    Despairing,
+    /// Through TCP, until this time.
+    Tunnel(Nanos),
+}
+
+#[derive(Debug, Default)]
+struct Path {
+    ways: Box<[Way]>,
+    choice: Choice,
+    datagram_limit: usize,
+    takes_batches: bool,
+    may_tunnel: bool,
+}
 
 /// The link. A datagram that misses the queue reaches the socket: slower, but not lost.
 #[derive(Debug)]
 pub struct NetLink {
-    udp: UdpLink,
+    udp: Udp,
     queue: Option<Queue>,
+    /// The queue's socket or a silent stand-in, under a number that never changes.
+    queue_descriptor: OwnedFd,
+    paths: Vec<Path>,
+    map: Map,
+    io: Io,
+    has_streams: bool,
+    /// Where the last datagram came from, unless through the tunnel.
+    source: Option<IpAddr>,
     /// Polls that still include the socket. It costs a system call, so it is skipped while cold.
     socket_polls: u32,
     bypassed: u64,
+    pub(super) to_tunnel: Vec<(Rank, Vec<u8>)>,
+    from_tunnel: VecDeque<Vec<u8>>,
+}
+
+fn silent_descriptor() -> io::Result<OwnedFd> {
+    Ok(eventfd(0, EventfdFlags::CLOEXEC)?)
 }
 
 impl NetLink {
-    pub(super) fn new(udp: UdpLink, queue: Option<Queue>) -> Self {
-        Self { udp, queue, socket_polls: 0, bypassed: 0 }
+    /// The link of a port in a job of `ranks`, and the port's TCP listener.
+    pub fn new(port: Port, ranks: usize) -> io::Result<(Self, OwnedFd)> {
+        let mut udp = Udp::new(port.udp, !port.card.may_bypass)?;
+        if port.io == Io::Uring {
+            udp.use_ring();
+        }
+        let link = Self {
+            udp,
+            queue: None,
+            queue_descriptor: silent_descriptor()?,
+            paths: (0..ranks).map(|_| Path::default()).collect(),
+            map: port.map,
+            io: port.io,
+            has_streams: port.card.has_streams,
+            source: None,
+            socket_polls: 0,
+            bypassed: 0,
+            to_tunnel: Vec::new(),
+            from_tunnel: VecDeque::new(),
+        };
+        Ok((link, port.listener))
+    }
+
+    /// Finds the ways to `peer`, or says why there is none.
+    pub fn meet(
+        &mut self,
+        peer: Rank,
+        card: &NetCard,
+        is_on_this_host: bool,
+    ) -> Result<&[Way], String> {
+        let ways = self.map.ways(card, is_on_this_host)?;
+        self.queue.iter_mut().for_each(|queue| queue.doubt(peer));
+        let path = &mut self.paths[peer.index()];
+        *path = Path {
+            choice: if ways.len() == 1 { Choice::Sure(0) } else { Choice::Searching },
+            datagram_limit: ways.iter().map(|way| way.datagram_limit).min().unwrap_or(MIN_DATAGRAM),
+            takes_batches: !card.may_bypass,
+            may_tunnel: self.has_streams && card.has_streams,
+            ways: ways.into(),
+        };
+        Ok(&path.ways)
+    }
+
+    /// The largest datagram that any peer may send here.
+    pub fn largest_datagram(&self) -> usize {
+        self.map.datagram_limit()
+    }
+
+    /// The way in use to `peer`, or the likeliest. There is none through a tunnel.
+    pub fn way(&self, peer: Rank) -> Option<&Way> {
+        let path = &self.paths[peer.index()];
+        match path.choice {
+            Choice::Sure(index) => path.ways.get(usize::from(index)),
+            Choice::Searching | Choice::Despairing => path.ways.first(),
+            Choice::Tunnel(_) => None,
+        }
+    }
+
+    /// The offered interface that leads to the most peers, which is the one to ask a queue for.
+    pub fn wanted_interface(&self) -> Option<&str> {
+        let mut peers_behind = std::collections::BTreeMap::<_, usize>::new();
+        for way in (0..self.paths.len() as u32).filter_map(|peer| self.way(Rank(peer))) {
+            *peers_behind.entry(way.interface).or_default() += 1;
+        }
+        let named = peers_behind.into_iter().filter_map(|(it, n)| Some((n, self.map.name_of(it)?)));
+        named.rev().max_by_key(|(peers, _)| *peers).map(|(_, name)| name)
+    }
+
+    /// The UDP socket, which proves to a [`Broker`](crate::xdp::Broker) whose port it is.
+    pub fn socket(&self) -> BorrowedFd<'_> {
+        self.udp.as_fd()
+    }
+
+    /// Sends and receives through a granted queue from now on.
+    pub fn adopt_queue(&mut self, grant: Grant) -> io::Result<()> {
+        let port = std::net::SocketAddr::try_from(rustix::net::getsockname(&self.udp)?)?.port();
+        let queue = Queue::adopt(grant, port, self.paths.len())?;
+        dup3(&queue, &mut self.queue_descriptor, DupFlags::CLOEXEC)?;
+        self.queue = Some(queue);
+        if self.io != Io::Sockets {
+            self.udp.use_ring();
+        }
+        Ok(())
+    }
+
+    /// Gives the queue up. What it held is lost, as any datagram may be.
+    pub fn drop_queue(&mut self) {
+        // The socket's own number, just freed, makes room for the stand-in.
+        if self.queue.take().map(drop).is_some()
+            && let Ok(silent) = silent_descriptor()
+        {
+            let _ = dup3(silent, &mut self.queue_descriptor, DupFlags::CLOEXEC);
+        }
+    }
+
+    /// The terms of the queue, if there is one.
+    pub fn queue_terms(&self) -> Option<&QueueTerms> {
+        self.queue.as_ref().map(Queue::terms)
     }
 
     /// Whether datagrams for `peer` leave through AF_XDP, once its address is resolved.
     pub fn bypasses_kernel(&self, peer: Rank) -> bool {
-        self.queue.as_ref().is_some_and(|queue| !queue.misses(peer))
+        let limit = self.datagram_limit(peer);
+        self.queue.as_ref().zip(self.way(peer)).is_some_and(|(queue, way)| queue.serves(way, limit))
     }
 
     /// The datagrams received through AF_XDP.
     pub fn bypassed(&self) -> u64 {
         self.bypassed
     }
+
+    /// Has the next polls read the socket, where that takes a system call.
+    pub(super) fn expect_datagrams(&mut self) {
+        self.socket_polls = self.socket_polls.max(1);
+    }
+
+    pub(super) fn take_from_tunnel(&mut self, datagram: Vec<u8>) {
+        if self.from_tunnel.len() < MOST_TUNNELLED {
+            self.from_tunnel.push_back(datagram);
+        }
+    }
+
+    #[cold]
+    fn send_unsure(&mut self, peer: Rank, datagram: Vec<u8>) {
+        let path = &mut self.paths[peer.index()];
+        if matches!(path.choice, Choice::Tunnel(until) if until < crate::now()) {
+            path.choice = Choice::Despairing;
+        }
+        for way in path.ways.iter().filter(|_| !matches!(path.choice, Choice::Tunnel(_))) {
+            self.udp
+                .send(way.address, datagram.len(), false, |room| room.copy_from_slice(&datagram));
+        }
+        if path.choice != Choice::Searching && self.to_tunnel.len() < MOST_TUNNELLED {
+            self.to_tunnel.push((peer, datagram));
+        }
+    }
+
+    #[cold]
+    fn choose_source(&mut self, peer: Rank) {
+        let path = &mut self.paths[peer.index()];
+        let known = path.ways.iter().position(|way| Some(way.address.ip()) == self.source);
+        let choice = match (self.source, known, path.choice) {
+            (None, _, Choice::Tunnel(_)) | (Some(_), None, Choice::Sure(_)) => return,
+            (None, ..) => Choice::Tunnel(crate::now() + TUNNEL_TERM),
+            (Some(_), known, _) => Choice::Sure(known.unwrap_or(0) as u8),
+        };
+        path.choice = choice;
+    }
 }
 
 impl Link for NetLink {
     #[inline]
     fn datagram_limit(&self, peer: Rank) -> usize {
-        self.udp.datagram_limit(peer)
+        self.paths[peer.index()].datagram_limit.max(MIN_DATAGRAM)
     }
 
     #[inline]
     fn send(&mut self, peer: Rank, len: usize, fill: impl FnOnce(&mut [u8])) {
-        if let (Some(queue), Some(destination)) = (&mut self.queue, self.udp.destination(peer))
-            && queue.reaches(peer, destination.address)
+        let path = &self.paths[peer.index()];
+        let Choice::Sure(index) = path.choice else {
+            let mut datagram = vec![0; len];
+            fill(&mut datagram);
+            return self.send_unsure(peer, datagram);
+        };
+        let way = &path.ways[usize::from(index)];
+        if let Some(queue) = &mut self.queue
+            && queue.reaches(peer, way, len)
         {
             queue.send(peer, len, fill);
         } else {
-            self.udp.send(peer, len, fill);
+            self.udp.send(way.address, len, path.takes_batches, fill);
         }
     }
 
@@ -62,37 +257,57 @@ impl Link for NetLink {
 
     #[inline]
     fn recv<R>(&mut self, read: impl FnOnce(&[u8]) -> R) -> Option<R> {
-        let Some(queue) = &mut self.queue else { return self.udp.recv(read) };
-        if self.socket_polls > 0 {
-            self.socket_polls -= 1;
-            if let Some(len) = self.udp.fetch() {
-                self.socket_polls = SOCKET_WARMTH;
-                return Some(read(self.udp.fetched(len)));
-            }
+        let may_call = self.socket_polls > 0 || self.queue.is_none();
+        self.socket_polls = self.socket_polls.saturating_sub(1);
+        if self.udp.fetch(may_call) {
+            let (source, datagram) = self.udp.fetched();
+            (self.source, self.socket_polls) = (Some(source), SOCKET_WARMTH);
+            return Some(read(datagram));
         }
-        queue.recv(read).inspect(|_| self.bypassed += 1)
+        if let Some(datagram) = self.from_tunnel.pop_front() {
+            self.source = None;
+            return Some(read(&datagram));
+        }
+        self.queue.as_mut()?.recv(|source, datagram| {
+            (self.source, self.bypassed) = (Some(source), self.bypassed + 1);
+            read(datagram)
+        })
     }
 
     fn attend(&mut self) {
-        self.socket_polls = self.socket_polls.max(1);
+        self.expect_datagrams();
         self.flush();
     }
 
-    fn doubt(&mut self, peer: Rank) {
-        if let Some(queue) = &mut self.queue {
-            queue.doubt(peer);
+    fn doubt(&mut self, peer: Rank, timeouts: u32) {
+        let path = &mut self.paths[peer.index()];
+        if timeouts >= DESPAIR_AFTER_TIMEOUTS {
+            // The kernel checks a stale neighbour when a packet passes through it.
+            self.queue.iter_mut().for_each(|queue| queue.doubt(peer));
+        }
+        if timeouts >= DESPAIR_AFTER_TIMEOUTS && path.may_tunnel {
+            path.choice = Choice::Despairing;
+        } else if timeouts >= SEARCH_AFTER_TIMEOUTS
+            && path.ways.len() > 1
+            && matches!(path.choice, Choice::Sure(_))
+        {
+            path.choice = Choice::Searching;
         }
     }
 
-    fn arm(&mut self) {
-        if let Some(queue) = &mut self.queue {
-            queue.arm();
+    #[inline]
+    fn trust(&mut self, peer: Rank, is_probe: bool) {
+        if is_probe || !matches!(self.paths[peer.index()].choice, Choice::Sure(_)) {
+            self.choose_source(peer);
         }
+    }
+
+    fn arm(&mut self) -> bool {
+        self.queue.iter_mut().for_each(Queue::arm);
+        !self.udp.has_backlog() && self.from_tunnel.is_empty()
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
-        let mut descriptors = self.udp.descriptors();
-        descriptors.extend(self.queue.as_ref().map(Queue::descriptor));
-        descriptors
+        vec![self.udp.as_fd().as_raw_fd(), self.queue_descriptor.as_raw_fd()]
     }
 }

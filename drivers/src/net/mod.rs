@@ -1,148 +1,331 @@
-//! Finding this host's network, and the way to each peer on it.
+//! The lanes to other hosts as one transport: datagrams for short frames, and TCP for long ones.
+//!
+//! Each lane keeps its own frames in order. The protocol restores the order between them.
 
 mod link;
 mod netlink;
+mod port;
+mod vigil;
 
 pub use link::NetLink;
 pub use netlink::{Interface, Netlink, Route};
+pub use port::{Io, Options, Port, Reach, Way};
 
-use crate::udp::{Destination, UdpLink};
-use crate::xdp::{self, Queue};
+use crate::reliable::Reliable;
+use crate::seal::{Identity, Party};
+use crate::tcp::Tcp;
+use crate::{Flush, Link, Loss, Nanos, Refusal, Sink, Transport};
 use foldhash::HashMap;
+use std::cell::Cell;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
+use std::os::fd::RawFd;
 use unisono_uapi::Rank;
-use unisono_uapi::control::{HostAddress, NetCard};
-use unisono_uapi::packet::{MAX_DATAGRAM, MIN_DATAGRAM};
+use unisono_uapi::net::{LaneReport, NetCard};
+use vigil::{Evidence, Verdict, Vigil};
 
-const IP_AND_UDP_BYTES: usize = 28;
+/// A message this long arrives sooner by TCP than in datagrams.
+const STREAM_FROM: usize = 6 << 10;
+/// Datagrams get at most twice this far ahead of a parcel, as the receiver must keep them.
+const MOST_OVERTAKING_BYTES: usize = 4 << 20;
+/// What the receiver needs to keep a frame, beyond its bytes.
+const FRAME_KEEPING_BYTES: usize = 64;
 
-/// Which of the host's addresses an endpoint offers.
-#[derive(Clone, Copy, Debug)]
-pub enum Reach<'a> {
-    /// Loopback alone, for a job on one host.
-    Loopback,
-    /// Those of the interface with this name.
-    Named(&'a str),
-    /// All but loopback.
-    Any,
+#[derive(Debug, Default)]
+struct Peer {
+    has_datagrams: bool,
+    has_streams: bool,
+    /// Bytes sent in datagrams since the parcels numbered `mark` and up were taken.
+    overtaking: usize,
+    mark: u32,
+    host: Box<str>,
 }
 
-/// A UDP port, open before the peers are known.
+/// The network transport.
 #[derive(Debug)]
-pub struct Port {
-    udp: UdpLink,
-    netlink: Netlink,
-    interfaces: Vec<Interface>,
-    may_bypass: bool,
+pub struct Net {
+    datagrams: Reliable<NetLink>,
+    streams: Tcp,
+    peers: Vec<Peer>,
+    own: NetCard,
+    /// A peer for which a long message found no connection.
+    wants_stream: Cell<Option<Rank>>,
+    /// Whether the next poll starts with TCP, so that neither lane starves the other.
+    is_streams_turn: bool,
+    vigils: HashMap<Rank, Vigil>,
+    next_round: Nanos,
+    host_timeout: Nanos,
+    losses: Vec<(Rank, Loss)>,
 }
 
-impl Port {
-    /// Opens a port. `may_bypass` keeps its datagrams small enough for AF_XDP.
-    pub fn open(reach: Reach<'_>, may_bypass: bool) -> io::Result<Self> {
-        let netlink = Netlink::open()?;
-        let all = netlink.interfaces()?;
-        let is_offered = |interface: &&Interface| match reach {
-            Reach::Loopback => interface.is_loopback,
-            Reach::Named(name) => interface.name == name,
-            Reach::Any => !interface.is_loopback,
-        };
-        let interfaces: Vec<_> = all.iter().filter(is_offered).cloned().collect();
-        let ip = match (reach, interfaces.first()) {
-            (Reach::Any, Some(_)) => Ipv4Addr::UNSPECIFIED,
-            (_, Some(interface)) => interface.ip,
-            (_, None) => {
-                let wanted = match reach {
-                    Reach::Loopback => "no loopback interface".into(),
-                    Reach::Named(name) => format!("no interface {name:?}"),
-                    Reach::Any => "no network interface".into(),
-                };
-                let names: Vec<_> = all.iter().map(|interface| &interface.name).collect();
-                return Err(io::Error::other(format!(
-                    "{wanted} is up with an IPv4 address; these are: {names:?}"
-                )));
-            }
-        };
-        let interfaces =
-            interfaces.into_iter().filter(|it| ip.is_unspecified() || it.ip == ip).collect();
-        Ok(Self { udp: UdpLink::bind(ip)?, netlink, interfaces, may_bypass })
-    }
-
-    fn limit_on(&self, interface: &Interface) -> usize {
-        let most = if self.may_bypass { xdp::DATAGRAM_LIMIT } else { MAX_DATAGRAM };
-        interface.mtu.saturating_sub(IP_AND_UDP_BYTES).clamp(MIN_DATAGRAM, most)
-    }
-
-    /// The largest datagram that any peer may send here.
-    pub fn datagram_limit(&self) -> usize {
-        self.interfaces
-            .iter()
-            .map(|interface| self.limit_on(interface))
-            .max()
-            .unwrap_or(MIN_DATAGRAM)
-    }
-
-    /// What peers need to know.
-    pub fn card(&self, sealed: bool, is_for_neighbours: bool) -> io::Result<NetCard> {
-        let address = |it: &Interface| HostAddress {
-            ip: it.ip.into(),
-            datagram_limit: self.limit_on(it) as u16,
-        };
-        Ok(NetCard {
-            addresses: self.interfaces.iter().map(address).collect(),
-            port: self.udp.port()?,
-            sealed,
-            is_for_neighbours,
+impl Net {
+    /// The transport on `port`, in a job of `ranks` of which none is met yet. A peer is lost when
+    /// its host has been silent for `host_timeout`.
+    pub fn new(
+        port: Port,
+        identity: Identity,
+        ranks: usize,
+        host_timeout: Nanos,
+    ) -> io::Result<Self> {
+        let (own, io) = (port.card.clone(), port.io);
+        let (link, listener) = NetLink::new(port, ranks)?;
+        let limit = link.largest_datagram();
+        Ok(Self {
+            streams: Tcp::new(
+                listener,
+                identity.clone(),
+                ranks,
+                own.has_datagrams,
+                io != Io::Sockets,
+            )?,
+            datagrams: Reliable::new(link, identity, ranks, limit),
+            peers: (0..ranks).map(|_| Peer::default()).collect(),
+            own,
+            wants_stream: Cell::new(None),
+            is_streams_turn: false,
+            vigils: HashMap::default(),
+            next_round: 0,
+            host_timeout,
+            losses: Vec::new(),
         })
     }
 
-    /// Picks the address for each peer, given with whether it is on this host. Returns the
-    /// interface that leads to the most peers on other hosts.
-    pub fn find_peers<'a>(
+    /// Takes on a peer, or says why it is out of reach. An earlier one of its rank must be forgotten.
+    pub fn meet(
         &mut self,
-        peers: impl Iterator<Item = (Rank, &'a NetCard, bool)>,
-    ) -> io::Result<Option<Interface>> {
-        let mut routes = HashMap::default();
-        let mut peers_behind = vec![0; self.interfaces.len()];
-        for (peer, card, is_on_this_host) in peers {
-            let candidates = card.addresses.iter().filter_map(|address| {
-                let IpAddr::V4(ip) = address.ip else { return None };
-                let route = (*routes.entry(ip).or_insert_with(|| self.netlink.route(ip)))?;
-                // Two hosts may both have an address, such as that of a container bridge.
-                (route.is_local == is_on_this_host).then_some((ip, address.datagram_limit, route))
-            });
-            let Some((ip, limit, route)) =
-                candidates.min_by_key(|(.., route)| route.gateway.is_some())
-            else {
-                let ips: Vec<_> = card.addresses.iter().map(|address| address.ip).collect();
-                return Err(io::Error::other(format!(
-                    "no route leads to rank {peer}, which has {ips:?}"
-                )));
-            };
-            let ours = self.interfaces.iter().position(|it| it.index == route.interface);
-            let our_limit =
-                ours.map_or(self.datagram_limit(), |i| self.limit_on(&self.interfaces[i]));
-            let datagram_limit = usize::from(limit).clamp(MIN_DATAGRAM, our_limit);
-            self.udp.add_peer(
-                peer,
-                Destination { address: SocketAddrV4::new(ip, card.port), datagram_limit },
-            );
-            if let Some(ours) = ours.filter(|_| !is_on_this_host) {
-                peers_behind[ours] += 1;
-            }
+        peer: Party,
+        card: &NetCard,
+        is_on_this_host: bool,
+    ) -> Result<(), String> {
+        let has_datagrams = self.own.has_datagrams && card.has_datagrams;
+        let has_streams = self.own.has_streams && card.has_streams;
+        if card.sealed != self.own.sealed || !(has_datagrams || has_streams) {
+            return Err("it differs from this rank in the driver or seal setting".into());
         }
-        let busiest =
-            self.interfaces.iter().zip(peers_behind).rev().max_by_key(|(_, peers)| *peers);
-        Ok(busiest.filter(|(_, peers)| *peers > 0).map(|(interface, _)| interface.clone()))
+        let ways = self.datagrams.link_mut().meet(peer.rank, card, is_on_this_host)?;
+        self.streams.meet(peer, ways.iter().map(|way| way.address).collect());
+        self.datagrams.meet(peer);
+        let host = card.host.as_str().into();
+        self.peers[peer.rank.index()] =
+            Peer { has_datagrams, has_streams, host, ..Peer::default() };
+        Ok(())
     }
 
-    /// Takes this port's packets from `interface` past the kernel, in a job of `ranks`.
-    pub fn open_queue(&self, interface: &Interface, ranks: usize) -> io::Result<Queue> {
-        Queue::open(interface, self.udp.port()?, ranks)
+    pub(crate) fn is_for_neighbours(&self) -> bool {
+        self.own.is_for_neighbours
     }
 
-    /// The finished link.
-    pub fn into_link(self, queue: Option<Queue>) -> NetLink {
-        NetLink::new(self.udp, queue)
+    /// The datagram lane.
+    pub fn datagrams(&self) -> &Reliable<NetLink> {
+        &self.datagrams
+    }
+
+    /// The link under the datagram lane.
+    pub fn link_mut(&mut self) -> &mut NetLink {
+        self.datagrams.link_mut()
+    }
+
+    /// The TCP lane.
+    pub fn streams(&self) -> &Tcp {
+        &self.streams
+    }
+
+    /// The state of the lanes to `peer`.
+    pub fn report(&self, peer: Rank) -> LaneReport {
+        let link = self.datagrams.link();
+        let way = link.way(peer).filter(|_| self.peers[peer.index()].has_datagrams);
+        let driver = way.map_or("tcp", |_| if link.bypasses_kernel(peer) { "xdp" } else { "udp" });
+        let mut report = self.datagrams.report(peer);
+        (report.driver, report.address) = (driver.into(), way.map(|way| way.address.ip()));
+        self.streams.add_to_report(peer, &mut report);
+        report
+    }
+
+    /// Whether a datagram may pass the parcels on their way to `peer`.
+    #[inline]
+    fn may_overtake(&mut self, peer: Rank, len: usize) -> bool {
+        let state = &mut self.peers[peer.index()];
+        if state.overtaking > MOST_OVERTAKING_BYTES {
+            let Some(mark) = self.streams.mark_after(peer, state.mark) else { return false };
+            (state.overtaking, state.mark) = (0, mark);
+        }
+        state.overtaking += len + FRAME_KEEPING_BYTES;
+        true
+    }
+
+    /// Does for each lane what the other has asked of it.
+    #[inline]
+    fn exchange(&mut self) {
+        if self.wants_stream.get().is_some()
+            || !self.datagrams.link().to_tunnel.is_empty()
+            || !self.streams.tunnelled.is_empty()
+        {
+            self.exchange_slowly();
+        }
+    }
+
+    #[cold]
+    fn exchange_slowly(&mut self) {
+        if let Some(peer) = self.wants_stream.take() {
+            self.streams.connect(peer);
+        }
+        let link = self.datagrams.link_mut();
+        link.to_tunnel.drain(..).for_each(|(peer, bytes)| self.streams.tunnel(peer, &bytes));
+        self.streams.flush(Flush::All);
+        self.streams.tunnelled.drain(..).for_each(|bytes| link.take_from_tunnel(bytes));
+    }
+
+    /// Looks at each peer that this side depends on.
+    fn keep_vigil(&mut self, now: Nanos) {
+        self.next_round = now + vigil::ROUND;
+        for peer in self.datagrams.debtors().chain(self.streams.debtors()) {
+            self.vigils.entry(peer).or_insert_with(|| Vigil::new(now));
+        }
+        self.vigils.retain(|&peer, vigil| {
+            let evidence = Evidence {
+                heard: [self.datagrams.report(peer).packets_received, self.streams.heard(peer)],
+                owes: [self.datagrams.is_owed_by(peer), self.streams.is_owed_by(peer)],
+                tether: self.streams.tether_state(peer),
+            };
+            let state = &self.peers[peer.index()];
+            match vigil.look(now, evidence, &state.host, self.host_timeout) {
+                Verdict::Dismiss => return false,
+                Verdict::Wait => {}
+                Verdict::Probe { knock, ping } => {
+                    self.streams.tether(peer, ping && !state.has_streams);
+                    if knock && state.has_datagrams {
+                        self.datagrams.knock(peer);
+                    }
+                }
+                Verdict::Lost(loss) => self.losses.push((peer, loss)),
+            }
+            true
+        });
+    }
+}
+
+impl Transport for Net {
+    #[inline]
+    fn frame_limit(&self, peer: Rank) -> usize {
+        match self.peers[peer.index()].has_streams {
+            true => self.streams.frame_limit(peer),
+            false => self.datagrams.frame_limit(peer),
+        }
+    }
+
+    /// Long messages go in datagrams too, until a connection has shown that TCP gets through.
+    #[inline]
+    fn best_frame(&self, peer: Rank, len: usize) -> usize {
+        let state = &self.peers[peer.index()];
+        if state.has_streams && (len >= STREAM_FROM || !state.has_datagrams) {
+            if !state.has_datagrams || self.streams.is_connected(peer) {
+                return self.streams.best_frame(peer, len);
+            }
+            self.wants_stream.set(Some(peer));
+        }
+        self.datagrams.frame_limit(peer)
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        peer: Rank,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), Refusal> {
+        if !self.peers[peer.index()].has_datagrams || len > self.datagrams.frame_limit(peer) {
+            self.streams.send(peer, len, fill)
+        } else if self.may_overtake(peer, len) {
+            self.datagrams.send(peer, len, fill)
+        } else {
+            Err(Refusal::Full)
+        }
+    }
+
+    #[inline]
+    fn flush(&mut self, how: Flush) {
+        self.datagrams.flush(how);
+        self.streams.flush(how);
+        self.exchange();
+    }
+
+    #[inline]
+    fn is_holding(&self) -> bool {
+        self.datagrams.is_holding() || self.streams.is_holding()
+    }
+
+    #[inline]
+    fn wants_poll(&self) -> bool {
+        self.datagrams.wants_poll() || self.streams.wants_poll()
+    }
+
+    #[inline]
+    fn poll(&mut self, from: Option<Rank>, sink: &mut impl Sink) -> Option<(Rank, &[u8])> {
+        if !self.own.has_datagrams {
+            return self.streams.poll(from, sink);
+        }
+        if self.streams.is_idle() {
+            return self.datagrams.poll(from, sink);
+        }
+        self.exchange();
+        self.is_streams_turn ^= true;
+        if self.is_streams_turn {
+            self.streams.poll(from, sink).or_else(|| self.datagrams.poll(from, sink))
+        } else {
+            self.datagrams.poll(from, sink).or_else(|| self.streams.poll(from, sink))
+        }
+    }
+
+    fn attend(&mut self, sink: &mut impl Sink) {
+        self.streams.attend(sink);
+        self.exchange();
+        self.datagrams.attend(sink);
+        let now = crate::now();
+        if now >= self.next_round {
+            self.keep_vigil(now);
+        }
+        self.exchange();
+        self.losses.append(&mut self.streams.losses);
+        while let Some((peer, loss)) = self.losses.pop() {
+            self.forget(peer, sink);
+            sink.lost(peer, loss);
+        }
+    }
+
+    fn descriptors(&self) -> Vec<RawFd> {
+        [self.datagrams.link().descriptors(), self.streams.descriptors()].concat()
+    }
+
+    fn arm(&mut self) -> Option<Nanos> {
+        self.exchange();
+        let datagrams = self.datagrams.arm();
+        self.exchange();
+        let is_vigilant = !self.vigils.is_empty() || !self.is_settled();
+        let round = is_vigilant.then(|| self.next_round.saturating_sub(crate::now()));
+        [datagrams, self.streams.arm(), round].into_iter().flatten().min()
+    }
+
+    fn disarm(&mut self) {
+        self.datagrams.disarm();
+        self.streams.disarm();
+    }
+
+    fn is_settled(&self) -> bool {
+        self.datagrams.is_settled() && self.streams.is_settled()
+    }
+
+    fn forget(&mut self, peer: Rank, sink: &mut impl Sink) {
+        self.streams.forget(peer, sink);
+        self.exchange();
+        self.datagrams.forget(peer, sink);
+        self.vigils.remove(&peer);
+        self.losses.retain(|(lost, _)| *lost != peer);
+        self.peers[peer.index()] = Peer::default();
+    }
+
+    fn watch(&mut self, peer: Rank) {
+        let state = &self.peers[peer.index()];
+        if state.has_datagrams || state.has_streams {
+            self.vigils.entry(peer).or_insert_with(|| Vigil::new(crate::now()));
+        }
     }
 }

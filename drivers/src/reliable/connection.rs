@@ -1,22 +1,14 @@
 //! Both halves of the exchange with one peer, and the packets that join them.
 
+use super::Counters;
 use super::inflow::Inflow;
 use super::outflow::{Outflow, Transmit};
-use super::{Counters, Identity};
-use crate::seal::{Party, ReplayWindow, Seal};
+use crate::burst::Burst;
+use crate::seal::{Identity, Party, Purpose, ReplayWindow, Seal};
 use crate::{Link, Nanos};
-use unisono_uapi::packet::{ACK_NOW, HEADER_BYTES, Header, OVERHEAD_BYTES};
+use unisono_uapi::packet::{HEADER_BYTES, Header, OVERHEAD_BYTES};
 use unisono_uapi::{Rank, WIRE_VERSION};
 use zerocopy::{FromZeros, IntoBytes};
-
-/// Sends in a row that leave one by one before the next counts as part of a burst.
-const BURST_AFTER_SENDS: u32 = 3;
-/// The longest pause between the sends of a burst: about what a packet costs to send.
-const BURST_GAP: Nanos = 2_000;
-/// Even within a burst, everything leaves this often.
-const LONGEST_HOLD: Nanos = 20_000;
-/// Timeouts in a row after which the link should look the route up again.
-const DOUBT_AFTER_TIMEOUTS: u32 = 8;
 
 /// Writes packets to one peer.
 #[derive(Debug)]
@@ -31,7 +23,7 @@ impl Packer {
     fn send(&self, link: &mut impl Link, inflow: &mut Inflow, (number, what): (u64, Transmit<'_>)) {
         let (ack, sack, words) = inflow.take_ack();
         let header = Header {
-            flags: words as u8 | if what.wants_ack { ACK_NOW } else { 0 },
+            flags: words as u8 | what.flags,
             number: number.into(),
             segment: what.segment.into(),
             ack: ack.into(),
@@ -51,16 +43,6 @@ impl Packer {
     }
 }
 
-/// Tells a burst of sends from a lone one.
-#[derive(Debug, Default)]
-struct Burst {
-    /// The transport's count of waits when `sends` was last right.
-    epoch: u64,
-    sends: u32,
-    last_at: Nanos,
-    held_since: Nanos,
-}
-
 #[derive(Debug)]
 pub struct Connection {
     pub outflow: Outflow,
@@ -71,11 +53,10 @@ pub struct Connection {
     pub segment_limit: usize,
     /// Whether it is on the transport's list of connections to service.
     pub is_listed: bool,
-    /// Whether the unsent segments wait for the rest of a burst.
-    pub is_holding: bool,
-    has_new_frames: bool,
+    pub burst: Burst,
+    pub packets_received: u64,
+    pub retransmits: u64,
     packer: Packer,
-    burst: Burst,
 }
 
 pub fn segment_limit(datagram_limit: usize) -> usize {
@@ -83,54 +64,34 @@ pub fn segment_limit(datagram_limit: usize) -> usize {
 }
 
 impl Connection {
-    pub fn new(identity: &Identity, peer: Rank, datagram_limit: usize) -> Self {
-        let party = |rank: Rank| Party { rank, incarnation: identity.incarnations[rank.index()] };
-        let seal =
-            |from, to| Seal::derive(&identity.key, party(from), party(to), 0, identity.is_sealed);
+    pub fn new(identity: &Identity, party: Party, datagram_limit: usize) -> Self {
+        let peer = party.rank;
         let template = Header {
             version: WIRE_VERSION,
             job: identity.job_on_wire(),
-            source: identity.rank.0.into(),
+            source: identity.own.rank.0.into(),
             destination: peer.0.into(),
             ..Header::new_zeroed()
         };
         Self {
             outflow: Outflow::default(),
             inflow: Inflow::default(),
-            opener: seal(peer, identity.rank),
+            opener: identity.seal_from(party, Purpose::Packet),
             replays: ReplayWindow::default(),
             segment_limit: segment_limit(datagram_limit),
             is_listed: false,
-            is_holding: false,
-            has_new_frames: false,
-            packer: Packer { peer, template, seal: seal(identity.rank, peer) },
+            packets_received: 0,
+            retransmits: 0,
+            packer: Packer { peer, template, seal: identity.seal_to(party, Purpose::Packet) },
             burst: Burst::default(),
         }
     }
 
-    #[inline]
-    pub fn note_new_frame(&mut self) {
-        self.has_new_frames = true;
-    }
-
-    /// Decides whether the frames just taken belong to a burst. The clock is read only once the
-    /// count suggests so, which keeps it off a lone send's path.
-    #[inline]
-    pub fn judge_burst(&mut self, link: &impl Link, epoch: u64) {
-        if !std::mem::take(&mut self.has_new_frames) {
-            return;
-        }
-        let burst = &mut self.burst;
-        burst.sends = if burst.epoch == epoch { burst.sends.saturating_add(1) } else { 1 };
-        burst.epoch = epoch;
-        self.is_holding = burst.sends > BURST_AFTER_SENDS && {
-            let now = link.now();
-            if !self.is_holding {
-                burst.held_since = now;
-            }
-            now - std::mem::replace(&mut burst.last_at, now) < BURST_GAP
-                && now - burst.held_since < LONGEST_HOLD
-        };
+    /// Sends a packet with no frames. `flags` may ask for one in return.
+    pub fn send_bare(&mut self, link: &mut impl Link, flags: u8, counters: &mut Counters) {
+        let bare = Transmit { segment: 0, records: &[], flags };
+        self.packer.send(link, &mut self.inflow, (self.outflow.take_number(), bare));
+        counters.packets_sent += 1;
     }
 
     /// Sends the new segments that the window allows. Returns whether there were any.
@@ -156,25 +117,23 @@ impl Connection {
         let now = clock.now;
         self.outflow.stamp(now);
         self.outflow.on_time(now, clock.is_prompt);
-        if self.outflow.timeouts >= DOUBT_AFTER_TIMEOUTS && self.outflow.has_losses() {
-            link.doubt(self.packer.peer);
+        if self.outflow.timeouts > 0 && self.outflow.has_losses() {
+            link.doubt(self.packer.peer, self.outflow.timeouts);
         }
         while let Some(transmit) = self.outflow.next_repair(now) {
             self.packer.send(link, &mut self.inflow, transmit);
             counters.packets_sent += 1;
             counters.retransmits += 1;
+            self.retransmits += 1;
         }
-        if !self.is_holding {
+        if !self.burst.is_holding {
             self.send_new(link, 0, counters);
         }
         self.outflow.stamp(now);
         if self.inflow.ack_deadline(now) <= clock.ack_by {
-            let bare = Transmit { segment: 0, records: &[], wants_ack: false };
-            self.packer.send(link, &mut self.inflow, (self.outflow.take_number(), bare));
-            counters.packets_sent += 1;
+            self.send_bare(link, 0, counters);
         }
-        // Time spent sending is no pause in a burst.
-        self.burst.last_at = now;
+        self.burst.note_sent(now);
         self.outflow.deadline().min(self.inflow.ack_deadline(now))
     }
 }

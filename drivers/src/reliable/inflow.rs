@@ -1,8 +1,8 @@
 //! The receiving half of a connection: it restores order and decides when to acknowledge.
 
 use super::path::ACK_DELAY;
-use super::pool::Filled;
 use crate::Nanos;
+use crate::pool::Filled;
 use std::collections::VecDeque;
 use unisono_uapi::packet::{SACK_WORDS, WINDOW};
 
@@ -70,6 +70,12 @@ impl Inflow {
             sack[index / 64] |= u64::from(packet.is_some()) << (index % 64);
         }
         (self.expected, sack, self.early.len().div_ceil(64))
+    }
+
+    /// Owes an acknowledgement at once, though no segment has come.
+    pub fn demand_ack(&mut self) {
+        self.unacked += 1;
+        self.is_ack_urgent = true;
     }
 
     #[inline]

@@ -5,19 +5,17 @@
 //! happens after the doorbell or while the link is idle.
 
 mod connection;
-mod inflow;
+pub(crate) mod inflow;
 mod outflow;
 mod path;
-mod pool;
 
+use crate::pool::{Filled, Inbox, Pool};
+use crate::seal::{Identity, Party};
 use crate::{Flush, Link, Nanos, Refusal, Sink, Transport};
 use connection::Connection;
 use inflow::Arrival;
-use pool::{Filled, Pool};
-use std::collections::VecDeque;
-use std::ops::Range;
 use std::os::fd::RawFd;
-use unisono_uapi::control::JobKey;
+use unisono_uapi::net::LaneReport;
 use unisono_uapi::packet::*;
 use unisono_uapi::{Rank, WIRE_VERSION};
 use zerocopy::FromBytes;
@@ -30,29 +28,6 @@ const SEND_BATCH: usize = 8;
 const POLLS_PER_TICK: u32 = 16;
 /// After this long without a tick, acknowledgements may have lain unread.
 const AWAY: Nanos = 200_000;
-
-/// Who this endpoint is, and what it needs to seal packets.
-#[derive(Clone, Debug)]
-pub struct Identity {
-    /// The job's id.
-    pub job: u64,
-    /// The job's secret.
-    pub key: JobKey,
-    /// This endpoint's rank.
-    pub rank: Rank,
-    /// Every rank's incarnation.
-    pub incarnations: Vec<u64>,
-    /// Whether packets are encrypted and authenticated, or only carry a CRC.
-    pub is_sealed: bool,
-}
-
-impl Identity {
-    #[inline]
-    fn job_on_wire(&self) -> [u8; 6] {
-        let [low @ .., _, _] = self.job.to_le_bytes();
-        low
-    }
-}
 
 /// What has passed over the network, and what was dropped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -83,20 +58,13 @@ struct Tick {
     ack_by: Nanos,
 }
 
-#[derive(Debug, Default)]
-enum Slot {
-    #[default]
-    Unused,
-    Open(Box<Connection>),
-    Forgotten,
-}
-
-/// An opened packet whose frames from `at` on are still to be yielded.
 #[derive(Debug)]
-struct Undelivered {
-    peer: Rank,
-    packet: Filled,
-    at: usize,
+enum Slot {
+    /// Not met yet, or forgotten.
+    Vacant,
+    /// Met, with its incarnation.
+    Unused(u64),
+    Open(Box<Connection>),
 }
 
 /// A transport over the link `L`.
@@ -109,7 +77,7 @@ pub struct Reliable<L> {
     changed: Vec<Rank>,
     /// Every open connection.
     open: Vec<Rank>,
-    undelivered: VecDeque<Undelivered>,
+    inbox: Inbox,
     pool: Pool,
     /// No connection's timer is due before this.
     next_deadline: Nanos,
@@ -127,16 +95,16 @@ pub struct Reliable<L> {
 }
 
 impl<L: Link> Reliable<L> {
-    /// A transport that takes datagrams of up to `datagram_limit` bytes from `link`.
-    pub fn new(link: L, identity: Identity, datagram_limit: usize) -> Self {
+    /// A transport for a job of `ranks`, none of them met yet, that takes datagrams of up to `datagram_limit` bytes from `link`.
+    pub fn new(link: L, identity: Identity, ranks: usize, datagram_limit: usize) -> Self {
         Self {
-            slots: identity.incarnations.iter().map(|_| Slot::Unused).collect(),
+            slots: (0..ranks).map(|_| Slot::Vacant).collect(),
             last_tick: link.now(),
             link,
             identity,
             changed: Vec::new(),
             open: Vec::new(),
-            undelivered: VecDeque::new(),
+            inbox: Inbox::default(),
             pool: Pool::new(datagram_limit),
             next_deadline: Nanos::MAX,
             polls_since_tick: 0,
@@ -150,14 +118,59 @@ impl<L: Link> Reliable<L> {
         }
     }
 
+    /// Takes on a peer, which the link must know. An earlier one of its rank must be forgotten.
+    pub fn meet(&mut self, peer: Party) {
+        self.slots[peer.rank.index()] = Slot::Unused(peer.incarnation);
+    }
+
     /// The link.
     pub fn link(&self) -> &L {
         &self.link
     }
 
+    /// The link, to be changed.
+    pub fn link_mut(&mut self) -> &mut L {
+        &mut self.link
+    }
+
     /// The counts so far.
     pub fn counters(&self) -> Counters {
-        self.counters
+        Counters { malformed: self.counters.malformed + self.inbox.malformed, ..self.counters }
+    }
+
+    fn connection(&self, peer: Rank) -> Option<&Connection> {
+        let Slot::Open(connection) = &self.slots[peer.index()] else { return None };
+        Some(connection)
+    }
+
+    /// The peers that have yet to acknowledge something.
+    pub fn debtors(&self) -> impl Iterator<Item = Rank> {
+        self.open.iter().copied().filter(|&peer| self.is_owed_by(peer))
+    }
+
+    /// Whether `peer` has yet to acknowledge something.
+    pub fn is_owed_by(&self, peer: Rank) -> bool {
+        self.connection(peer).is_some_and(|connection| !connection.outflow.is_empty())
+    }
+
+    /// The counts for `peer`.
+    pub fn report(&self, peer: Rank) -> LaneReport {
+        self.connection(peer).map_or_else(LaneReport::default, |connection| LaneReport {
+            packets_sent: connection.outflow.packets_sent(),
+            packets_received: connection.packets_received,
+            retransmits: connection.retransmits,
+            round_trip_ns: connection.outflow.round_trip(),
+            ..LaneReport::default()
+        })
+    }
+
+    /// Asks `peer` for a packet, as a sign of life.
+    pub fn knock(&mut self, peer: Rank) {
+        self.touch(peer);
+        if let Slot::Open(connection) = &mut self.slots[peer.index()] {
+            connection.send_bare(&mut self.link, ACK_NOW | PROBE, &mut self.counters);
+            self.link.flush();
+        }
     }
 
     /// Opens the connection to `peer` if need be, and lists it as changed.
@@ -168,14 +181,18 @@ impl<L: Link> Reliable<L> {
                 connection.is_listed = true;
                 self.changed.push(peer);
             }
-            Some(Slot::Unused) => self.open_connection(peer),
+            Some(&mut Slot::Unused(incarnation)) => self.open_connection(peer, incarnation),
             _ => {}
         }
     }
 
     #[cold]
-    fn open_connection(&mut self, peer: Rank) {
-        let connection = Connection::new(&self.identity, peer, self.link.datagram_limit(peer));
+    fn open_connection(&mut self, peer: Rank, incarnation: u64) {
+        let connection = Connection::new(
+            &self.identity,
+            Party { rank: peer, incarnation },
+            self.link.datagram_limit(peer),
+        );
         self.slots[peer.index()] = Slot::Open(Box::new(connection));
         self.open.push(peer);
         self.touch(peer);
@@ -196,7 +213,7 @@ impl<L: Link> Reliable<L> {
             if let Slot::Open(connection) = &mut self.slots[peer.index()] {
                 let deadline = connection.service(&mut self.link, &tick, &mut self.counters);
                 self.next_deadline = self.next_deadline.min(deadline);
-                connection.is_listed = connection.is_holding;
+                connection.is_listed = connection.burst.is_holding;
             }
         }
         if self.is_holding {
@@ -234,10 +251,8 @@ impl<L: Link> Reliable<L> {
 
     /// Reads ahead for the sake of acknowledgements. Frames wait for the next poll.
     fn take_in(&mut self) {
-        (0..POLL_BATCH)
-            .take_while(|_| self.undelivered.len() < POLL_BATCH && self.receive())
-            .count();
-        self.wants_poll |= self.has_undelivered();
+        (0..POLL_BATCH).take_while(|_| self.inbox.packets() < POLL_BATCH && self.receive()).count();
+        self.wants_poll |= self.inbox.has_frames();
     }
 
     /// Takes one datagram from the link. Returns false if there is none.
@@ -270,7 +285,7 @@ impl<L: Link> Reliable<L> {
         };
         let peer = Rank(header.source.get());
         let is_ours = header.job == self.identity.job_on_wire()
-            && header.destination.get() == self.identity.rank.0;
+            && header.destination.get() == self.identity.own.rank.0;
         if is_ours {
             self.touch(peer);
         }
@@ -294,14 +309,20 @@ impl<L: Link> Reliable<L> {
             return Some(packet);
         };
         self.counters.packets_received += 1;
+        connection.packets_received += 1;
+        self.link.trust(peer, header.flags & PROBE != 0);
         packet.len = HEADER_BYTES + records_len;
         let (sack, _) = packet.bytes[packet.len..][..sack_bytes].as_chunks();
         connection.outflow.on_ack(&mut self.pool, header.ack.get(), sack);
         self.has_news = true;
+        let wants_ack = header.flags & ACK_NOW != 0;
         if records_len == 0 {
+            if wants_ack {
+                connection.inflow.demand_ack();
+                self.is_ack_urgent = true;
+            }
             return Some(packet);
         }
-        let wants_ack = header.flags & ACK_NOW != 0;
         let arrival = connection.inflow.on_segment(header.segment.get(), packet, wants_ack);
         self.is_ack_urgent |= connection.inflow.is_ack_urgent();
         let mut next = match arrival {
@@ -310,30 +331,10 @@ impl<L: Link> Reliable<L> {
             Arrival::Useless(packet) => return Some(packet),
         };
         while let Some(packet) = next {
-            self.undelivered.push_back(Undelivered { peer, packet, at: HEADER_BYTES });
+            self.inbox.push(peer, packet);
             next = connection.inflow.next_in_order();
         }
         None
-    }
-
-    /// Moves on to the next frame of the opened packets, and returns its sender and place in the
-    /// first of them.
-    #[inline(always)]
-    fn advance(&mut self) -> Option<(Rank, Range<usize>)> {
-        loop {
-            let Undelivered { peer, packet, at } = self.undelivered.front_mut()?;
-            if let Some((frame, rest)) = split_record(&packet.bytes[*at..packet.len]) {
-                let start = std::mem::replace(at, packet.len - rest.len()) + RECORD_PREFIX;
-                return Some((*peer, start..start + frame.len()));
-            }
-            self.counters.malformed += u64::from(*at < packet.len);
-            self.pool.give(self.undelivered.pop_front()?.packet.bytes);
-        }
-    }
-
-    #[inline]
-    fn has_undelivered(&self) -> bool {
-        self.undelivered.back().is_some_and(|last| last.at < last.packet.len)
     }
 
     /// Receives until there is a frame to deliver, or no datagram.
@@ -343,12 +344,12 @@ impl<L: Link> Reliable<L> {
             let has_come = self.receive();
             self.polls_since_tick += 1;
             if self.is_ack_urgent
-                || self.polls_since_tick >= POLLS_PER_TICK && !self.has_undelivered()
+                || self.polls_since_tick >= POLLS_PER_TICK && !self.inbox.has_frames()
                 || !has_come && !self.changed.is_empty()
             {
                 self.tick(false);
             }
-            if !has_come || self.has_undelivered() {
+            if !has_come || self.inbox.has_frames() {
                 return;
             }
         }
@@ -379,7 +380,7 @@ impl<L: Link> Transport for Reliable<L> {
         if !connection.outflow.append(&mut self.pool, connection.segment_limit, len, fill) {
             return Err(Refusal::Full);
         }
-        connection.note_new_frame();
+        connection.burst.note_new_frame();
         self.has_new_frames = true;
         if connection.outflow.unsent() > SEND_BATCH
             && connection.send_new(&mut self.link, 1, &mut self.counters)
@@ -400,12 +401,10 @@ impl<L: Link> Transport for Reliable<L> {
         self.is_holding = false;
         for peer in &self.changed {
             let Slot::Open(connection) = &mut self.slots[peer.index()] else { continue };
-            connection.judge_burst(&self.link, self.epoch);
-            connection.is_holding &= how == Flush::UnlessBurst;
-            self.is_holding |= connection.is_holding;
-            has_sent |= !connection.is_holding
-                && connection.send_new(&mut self.link, 0, &mut self.counters);
-            let may_wait = if connection.is_holding { SEND_BATCH } else { 0 };
+            let is_holding = connection.burst.judge(how, self.epoch, || self.link.now());
+            self.is_holding |= is_holding;
+            has_sent |= !is_holding && connection.send_new(&mut self.link, 0, &mut self.counters);
+            let may_wait = if is_holding { SEND_BATCH } else { 0 };
             self.wants_poll |= connection.outflow.unsent() > may_wait;
         }
         if has_sent {
@@ -427,11 +426,11 @@ impl<L: Link> Transport for Reliable<L> {
     #[inline]
     fn poll(&mut self, _from: Option<Rank>, _sink: &mut impl Sink) -> Option<(Rank, &[u8])> {
         self.wants_poll = false;
-        let (peer, place) = self.advance().or_else(|| {
+        let (peer, place) = self.inbox.advance(&mut self.pool).or_else(|| {
             self.refill();
-            self.advance()
+            self.inbox.advance(&mut self.pool)
         })?;
-        Some((peer, &self.undelivered.front()?.packet.bytes[place]))
+        Some((peer, self.inbox.frame(place)))
     }
 
     fn attend(&mut self, _sink: &mut impl Sink) {
@@ -446,10 +445,13 @@ impl<L: Link> Transport for Reliable<L> {
 
     fn arm(&mut self) -> Option<Nanos> {
         self.flush(Flush::All);
-        if std::mem::take(&mut self.has_news) || self.has_undelivered() || self.receive() {
+        if std::mem::take(&mut self.has_news)
+            || self.inbox.has_frames()
+            || self.receive()
+            || !self.link.arm()
+        {
             return Some(0);
         }
-        self.link.arm();
         self.tick(true);
         (self.next_deadline != Nanos::MAX)
             .then(|| self.next_deadline.saturating_sub(self.last_tick))
@@ -461,20 +463,15 @@ impl<L: Link> Transport for Reliable<L> {
     }
 
     fn is_settled(&self) -> bool {
-        self.open.iter().all(|peer| match &self.slots[peer.index()] {
-            Slot::Open(connection) => connection.outflow.is_empty(),
-            Slot::Unused | Slot::Forgotten => true,
-        })
+        self.debtors().next().is_none()
     }
 
     fn forget(&mut self, peer: Rank, sink: &mut impl Sink) {
         // A rank that was killed had no time to wait for acknowledgements.
         self.link.attend();
         (0..4 * WINDOW).take_while(|_| self.receive()).count();
-        while let Some((peer, place)) = self.advance() {
-            sink.frame(peer, &self.undelivered[0].packet.bytes[place]);
-        }
-        self.slots[peer.index()] = Slot::Forgotten;
+        self.inbox.drain(&mut self.pool, sink);
+        self.slots[peer.index()] = Slot::Vacant;
         self.open.retain(|&other| other != peer);
     }
 }

@@ -1,10 +1,10 @@
 //! The sending half of a connection: segments are kept, and sent again, until acknowledged.
 
 use super::path::{Congestion, RoundTrip};
-use super::pool::{Filled, Pool};
 use crate::Nanos;
+use crate::pool::{Filled, Pool};
 use std::collections::VecDeque;
-use unisono_uapi::packet::{RECORD_PREFIX, WINDOW, record_bytes};
+use unisono_uapi::packet::{ACK_NOW, PROBE, WINDOW, record_bytes};
 
 /// A packet is lost once one sent this many later has arrived.
 const REORDERING_PACKETS: u64 = 3;
@@ -32,8 +32,7 @@ struct Segment {
 pub struct Transmit<'a> {
     pub segment: u32,
     pub records: &'a [u8],
-    /// Nothing more leaves until an acknowledgement comes, or this is a repair.
-    pub wants_ack: bool,
+    pub flags: u8,
 }
 
 #[derive(Debug, Default)]
@@ -77,26 +76,15 @@ impl Outflow {
     ) -> bool {
         let needed = record_bytes(len);
         assert!(needed <= limit);
-        let write = |records: &mut Filled| {
-            let (prefix, frame) =
-                records.bytes[records.len..][..needed].split_at_mut(RECORD_PREFIX);
-            prefix.copy_from_slice(&(len as u64).to_le_bytes());
-            // Stale padding would show one peer a few bytes meant for another.
-            if let Some(last_word) = frame.last_chunk_mut() {
-                *last_word = [0; 8];
-            }
-            fill(&mut frame[..len]);
-            records.len += needed;
-        };
         let is_full = self.segments.len() == WINDOW;
         match self.segments.back_mut() {
             Some(last) if last.state == State::Unsent && last.records.len + needed <= limit => {
-                write(&mut last.records);
+                last.records.append_record(len, fill);
             }
             _ if is_full => return false,
             _ => {
                 let mut records = Filled { bytes: pool.take(), len: 0 };
-                write(&mut records);
+                records.append_record(len, fill);
                 let state = State::Unsent;
                 self.segments.push_back(Segment {
                     records,
@@ -114,6 +102,14 @@ impl Outflow {
     pub fn take_number(&mut self) -> u64 {
         self.next_number += 1;
         self.next_number - 1
+    }
+
+    pub fn packets_sent(&self) -> u64 {
+        self.next_number
+    }
+
+    pub fn round_trip(&self) -> Nanos {
+        self.round_trip.smoothed
     }
 
     #[inline]
@@ -173,7 +169,11 @@ impl Outflow {
         let transmit = Transmit {
             segment: self.first.wrapping_add(index as u32),
             records: &segment.records.bytes[..segment.records.len],
-            wants_ack: segment.was_resent || self.in_flight >= self.congestion.window(),
+            flags: match segment.was_resent || self.in_flight >= self.congestion.window() {
+                true if self.timeouts > 0 => ACK_NOW | PROBE,
+                true => ACK_NOW,
+                false => 0,
+            },
         };
         (number, transmit)
     }

@@ -16,7 +16,7 @@ const SMALLEST_WINDOW: usize = 4;
 #[derive(Debug, Default)]
 pub struct RoundTrip {
     /// 0 before the first sample.
-    smoothed: Nanos,
+    pub smoothed: Nanos,
     variation: Nanos,
 }
 

@@ -18,6 +18,14 @@ const NO_DESCRIPTOR: &str = "this process has no file descriptor left: raise `ul
 /// Packets read from one socket at a time. More than a socket's queue holds.
 const MAIL_BATCH: usize = 4096;
 
+/// A connection's first letter, and what came with it.
+#[derive(Debug)]
+pub struct Ring {
+    letter: Letter,
+    file: OwnedFd,
+    socket: OwnedFd,
+}
+
 /// Which socket an event is about.
 #[derive(Clone, Copy)]
 pub enum Token {
@@ -60,7 +68,15 @@ pub fn unwatch(set: &OwnedFd, socket: &OwnedFd) {
 impl Shm {
     fn letter(&self, kind: u8, id: u64, count: u32, bytes: u64) -> Letter {
         let (rank, version) = (self.rank.0.into(), WIRE_VERSION);
-        Letter { version, kind, rank, id: id.into(), count: count.into(), bytes: bytes.into() }
+        Letter {
+            version,
+            kind,
+            rank,
+            incarnation: self.incarnation.into(),
+            id: id.into(),
+            count: count.into(),
+            bytes: bytes.into(),
+        }
     }
 
     /// What a failure to reach `peer` means for the send that needed it.
@@ -194,12 +210,28 @@ impl Shm {
             _ => return,
         };
         let peer = Rank(letter.rank.get());
-        let is_expected = |entry: &super::Peer| entry.name.is_some() && entry.inbound.is_none();
-        if (letter.version, letter.kind, letter.id.get()) != (WIRE_VERSION, LETTER_RING, self.job)
-            || !self.peers.get(peer.index()).is_some_and(is_expected)
+        if (letter.version, letter.kind, letter.id.get()) == (WIRE_VERSION, LETTER_RING, self.job)
+            && peer.index() < self.peers.len()
         {
+            self.unannounced.insert(peer, Ring { letter, file, socket });
+            self.admit(peer);
+        }
+    }
+
+    /// Takes on a peer on this host. An earlier one of its rank must be forgotten.
+    pub fn meet(&mut self, peer: Rank, incarnation: u64) {
+        self.peers[peer.index()].name = Some(incarnation);
+        self.admit(peer);
+    }
+
+    /// Starts to read `peer`'s ring, if both it and the news of that incarnation have come.
+    fn admit(&mut self, peer: Rank) {
+        let entry = &self.peers[peer.index()];
+        let sender = self.unannounced.get(&peer).map(|ring| ring.letter.incarnation.get());
+        if sender != entry.name || entry.inbound.is_some() {
             return;
         }
+        let Some(Ring { letter, file, socket }) = self.unannounced.remove(&peer) else { return };
         match self.make_inbound(peer, &letter, &file, socket) {
             Ok(inbound) => {
                 self.peers[peer.index()].inbound = Some(Box::new(inbound));

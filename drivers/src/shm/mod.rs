@@ -25,17 +25,22 @@ use unisono_uapi::frame::BEGIN_OFFSET;
 const LONGEST_RUN: u32 = 64;
 /// A sleeper looks again this soon after asking for the doorbell; see `ring::take_flag`.
 const FIRST_SLEEP: Nanos = 1_000_000;
-const LONGEST_SLEEP: Nanos = 1_000_000_000;
+const LONGEST_SLEEP: Nanos = 250_000_000;
 
 /// A listener that exists before the job's ranks know of each other.
 #[derive(Debug)]
-pub struct Listener(OwnedFd);
+pub struct Listener {
+    socket: OwnedFd,
+    incarnation: u64,
+}
 
 impl Listener {
     /// Listens under the endpoint's incarnation.
     pub fn bind(incarnation: u64) -> io::Result<Self> {
         let socket = unix::listen(incarnation, rustix::net::SocketType::SEQPACKET);
-        socket.map(Self).doing("opening the shared-memory listener")
+        socket
+            .map(|socket| Self { socket, incarnation })
+            .doing("opening the shared-memory listener")
     }
 }
 
@@ -51,11 +56,14 @@ pub struct Shm {
     run: u32,
     geometry: Geometry,
     rank: Rank,
+    incarnation: u64,
     job: u64,
     listener: OwnedFd,
     epoll: OwnedFd,
     /// Accepted connections whose first letter has not come yet.
     strangers: HashMap<RawFd, OwnedFd>,
+    /// Rings that came before the news of their senders.
+    unannounced: HashMap<Rank, contact::Ring>,
     /// Losses that `attend` has yet to report.
     losses: Vec<(Rank, Loss)>,
     /// A letter found the kernel's queues full, and no descriptor tells when they drain.
@@ -65,24 +73,32 @@ pub struct Shm {
 }
 
 impl Shm {
-    /// The transport of `rank`. `names` holds the incarnation of each rank on this host.
+    /// The transport of `rank` in a job of `ranks`, with none but itself met yet. All of a host's
+    /// ranks must give the same `ranks_on_host`, which sizes the rings.
     pub fn new(
         listener: Listener,
         job: u64,
         rank: Rank,
-        names: &[Option<u64>],
+        ranks: usize,
+        ranks_on_host: usize,
     ) -> io::Result<Self> {
+        let Listener { socket: listener, incarnation } = listener;
+        let own_name = |peer| (peer == rank.index()).then_some(incarnation);
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).doing("making an epoll set")?;
-        contact::watch(&epoll, &listener.0, contact::Token::Listener)?;
+        contact::watch(&epoll, &listener, contact::Token::Listener)?;
         Ok(Self {
-            peers: names.iter().map(|&name| Peer { name, ..Peer::default() }).collect(),
+            peers: (0..ranks)
+                .map(|peer| Peer { name: own_name(peer), ..Peer::default() })
+                .collect(),
             senders: Vec::new(),
             turn: 0,
             run: 0,
-            geometry: geometry_for(names.iter().flatten().count()),
+            geometry: geometry_for(ranks_on_host),
             rank,
             job,
-            listener: listener.0,
+            listener,
+            incarnation,
+            unannounced: HashMap::default(),
             epoll,
             strangers: HashMap::default(),
             losses: Vec::new(),
@@ -258,6 +274,15 @@ impl Transport for Shm {
         gone.inbound.inspect(|inbound| contact::unwatch(&self.epoll, &inbound.socket));
         gone.outbound.inspect(|outbound| contact::unwatch(&self.epoll, &outbound.socket));
         self.senders.retain(|&sender| sender != peer);
+        self.losses.retain(|(lost, _)| *lost != peer);
+    }
+
+    /// A ring's socket tells of death. It is made at the second call, as most waits are short.
+    fn watch(&mut self, peer: Rank) {
+        let state = &mut self.peers[peer.index()];
+        if state.inbound.is_none() && std::mem::replace(&mut state.is_watched, true) {
+            let _ = self.outbound(peer);
+        }
     }
 
     #[inline]

@@ -48,6 +48,7 @@ pub struct Peer {
     pub dock: Dock,
     /// Its incarnation, if it is on this host and not lost.
     pub name: Option<u64>,
+    pub is_watched: bool,
 }
 
 impl Peer {

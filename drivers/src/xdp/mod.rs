@@ -1,26 +1,38 @@
 //! The kernel-bypass link: UDP packets written to and read from an interface's queue.
+//!
+//! A [`Broker`], which needs privilege, binds a queue. The rank that adopts it needs none.
 
+mod broker;
 mod headers;
 mod program;
 mod ring;
 mod socket;
+mod steering;
 
-use crate::Nanos;
-use crate::net::{Interface, Netlink};
+pub use broker::{Broker, Grant, Lease, Options};
+#[doc(hidden)]
+pub use headers::split;
+
+use crate::net::{Interface, Netlink, Way};
+use crate::{Doing, Nanos};
 use headers::{Station, Template};
-use program::Redirect;
 use socket::Socket;
 use std::io;
-use std::net::SocketAddrV4;
-use std::os::fd::{AsRawFd, RawFd};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
 use unisono_uapi::Rank;
+use unisono_uapi::net::QueueTerms;
 
-/// The largest datagram that fits a frame.
-pub const DATAGRAM_LIMIT: usize = socket::PACKET_LIMIT - headers::BYTES;
-/// Generic attach receives here on a veth. Packets on other queues reach the UDP socket.
-const QUEUE: u32 = 0;
+/// The largest datagram that fits the largest frame.
+pub const DATAGRAM_LIMIT: usize = socket::LARGEST_PACKET - headers::IPV6_BYTES;
+const ETHERNET_BYTES: usize = 14;
 const FIRST_RETRY: Nanos = 20_000;
 const LONGEST_RETRY: Nanos = 1_000_000_000;
+
+/// Why this process could never be a [`Broker`], if that is plain without touching an interface.
+pub fn probe() -> io::Result<()> {
+    socket::open().map(drop)
+}
 
 #[derive(Clone, Debug)]
 enum Path {
@@ -29,75 +41,88 @@ enum Path {
         retry_at: Nanos,
         pause: Nanos,
     },
-    Direct(Template),
-    /// The route leaves by another interface.
-    Elsewhere,
+    Direct(Box<(SocketAddr, Template)>),
 }
 
 const UNRESOLVED: Path = Path::Unresolved { retry_at: 0, pause: FIRST_RETRY };
 
 /// A queue of an interface, and the packets for one UDP port that arrive on it.
 #[derive(Debug)]
-pub struct Queue {
+pub(crate) struct Queue {
     socket: Socket,
     paths: Vec<Path>,
-    station: Station,
-    interface: u32,
+    /// The largest Ethernet frame that both the interface and the socket take.
+    packet_limit: usize,
+    interface: Interface,
+    port: u16,
     netlink: Netlink,
-    _redirect: Redirect,
+    terms: QueueTerms,
 }
 
 impl Queue {
-    /// Takes the packets for `port`, which the caller must hold as a UDP socket.
-    pub fn open(interface: &Interface, port: u16, ranks: usize) -> io::Result<Self> {
-        let mac = interface.mac.ok_or_else(|| io::Error::other("it is not an Ethernet device"))?;
-        let address = SocketAddrV4::new(interface.ip, port);
-        let redirect = Redirect::attach(interface.index, address)?;
-        let socket = Socket::open(interface.index, QUEUE)?;
-        redirect.serve(QUEUE, socket.fd())?;
+    /// Takes over a queue granted for `port`, in a job of `ranks`.
+    pub fn adopt(grant: Grant, port: u16, ranks: usize) -> io::Result<Self> {
+        let Grant { socket, frames, terms } = grant;
+        let netlink = Netlink::open()?;
+        let interface = netlink.interface(&terms.interface).doing(&terms.interface)?;
+        let socket = Socket::adopt(socket, frames.as_fd(), &terms)
+            .doing("mapping the AF_XDP socket, which needs Linux 6.4 or later")?;
+        let packet_limit = socket.packet_limit().min(interface.mtu + ETHERNET_BYTES);
         Ok(Self {
             socket,
             paths: vec![UNRESOLVED; ranks],
-            station: Station { mac, address },
-            interface: interface.index,
-            netlink: Netlink::open()?,
-            _redirect: redirect,
+            packet_limit,
+            interface,
+            port,
+            netlink,
+            terms,
         })
     }
 
-    /// Whether `peer`, at `address`, can be sent to through this queue.
-    #[inline]
-    pub fn reaches(&mut self, peer: Rank, address: SocketAddrV4) -> bool {
-        if let Path::Unresolved { retry_at, pause } = self.paths[peer.index()] {
-            self.resolve(peer, address, retry_at, pause);
-        }
-        matches!(self.paths[peer.index()], Path::Direct(_))
+    pub fn terms(&self) -> &QueueTerms {
+        &self.terms
     }
 
-    /// Whether `peer`'s route is known to leave by another interface.
-    pub fn misses(&self, peer: Rank) -> bool {
-        matches!(self.paths[peer.index()], Path::Elsewhere)
+    /// Whether datagrams of `len` bytes that go `way` can leave through this queue.
+    #[inline]
+    pub fn serves(&self, way: &Way, len: usize) -> bool {
+        way.interface == self.interface.index
+            && headers::bytes_for(way.address.ip()) + len <= self.packet_limit
+    }
+
+    /// Whether a datagram for `peer` can be [sent](Self::send) now.
+    #[inline]
+    pub fn reaches(&mut self, peer: Rank, way: &Way, len: usize) -> bool {
+        self.serves(way, len)
+            && (matches!(&self.paths[peer.index()], Path::Direct(it) if it.0 == way.address)
+                || self.resolve(peer, way.address))
     }
 
     #[cold]
-    fn resolve(&mut self, peer: Rank, address: SocketAddrV4, retry_at: Nanos, pause: Nanos) {
+    fn resolve(&mut self, peer: Rank, address: SocketAddr) -> bool {
         let now = crate::now();
-        if now < retry_at {
-            return;
-        }
-        let route = self.netlink.route(*address.ip());
-        self.paths[peer.index()] = if route.is_some_and(|route| route.interface != self.interface) {
-            Path::Elsewhere
-        } else {
-            let next_hop = route.map(|route| route.gateway.unwrap_or(*address.ip()));
-            match next_hop.and_then(|ip| self.netlink.neighbour(self.interface, ip)) {
-                Some(mac) => Path::Direct(Template::new(self.station, Station { mac, address })),
-                None => Path::Unresolved {
-                    retry_at: now + pause,
-                    pause: (pause * 2).min(LONGEST_RETRY),
-                },
+        let pause = match self.paths[peer.index()] {
+            Path::Unresolved { retry_at, .. } if now < retry_at => return false,
+            Path::Unresolved { pause, .. } => pause,
+            Path::Direct(_) => FIRST_RETRY,
+        };
+        let template = self.template_for(address);
+        let is_resolved = template.is_some();
+        self.paths[peer.index()] = match template {
+            Some(template) => Path::Direct(Box::new((address, template))),
+            None => {
+                Path::Unresolved { retry_at: now + pause, pause: (pause * 2).min(LONGEST_RETRY) }
             }
         };
+        is_resolved
+    }
+
+    fn template_for(&self, address: SocketAddr) -> Option<Template> {
+        let route =
+            self.netlink.route(address.ip()).filter(|it| it.interface == self.interface.index)?;
+        let mac = self.netlink.neighbour(route.interface, route.gateway.unwrap_or(address.ip()))?;
+        let own = Station { mac: self.interface.mac?, address: (route.source?, self.port).into() };
+        Template::new(own, Station { mac, address })
     }
 
     /// Leaves the next packets for `peer` to the kernel, which checks a stale neighbour.
@@ -109,8 +134,9 @@ impl Queue {
     /// Lends `len` bytes for a datagram to a peer that the queue [reaches](Self::reaches).
     #[inline]
     pub fn send(&mut self, peer: Rank, len: usize, fill: impl FnOnce(&mut [u8])) {
-        if let Path::Direct(template) = &mut self.paths[peer.index()] {
-            self.socket.send(headers::BYTES + len, |packet| fill(template.write(packet)));
+        if let Path::Direct(direct) = &mut self.paths[peer.index()] {
+            let template = &mut direct.1;
+            self.socket.send(template.bytes() + len, |packet| template.write(packet, fill));
         }
     }
 
@@ -120,19 +146,23 @@ impl Queue {
         self.socket.flush();
     }
 
-    /// Shows `read` the next datagram.
+    /// Shows `read` the next datagram and its source.
     #[inline]
-    pub fn recv<R>(&mut self, read: impl FnOnce(&[u8]) -> R) -> Option<R> {
-        self.socket.recv(|packet| read(headers::payload(packet)))
+    pub fn recv<R>(&mut self, read: impl FnOnce(IpAddr, &[u8]) -> R) -> Option<R> {
+        self.socket.recv(|packet| {
+            let (source, datagram) = split(packet).unwrap_or((Ipv4Addr::UNSPECIFIED.into(), &[]));
+            read(source, datagram)
+        })
     }
 
     /// Keeps the descriptor from being readable on account of datagrams already taken.
     pub fn arm(&mut self) {
         self.socket.refill();
     }
+}
 
-    /// The descriptor that turns readable when a datagram arrives.
-    pub fn descriptor(&self) -> RawFd {
-        self.socket.fd().as_raw_fd()
+impl AsFd for Queue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.fd()
     }
 }

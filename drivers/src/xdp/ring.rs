@@ -11,6 +11,7 @@ pub struct Layout {
     pub producer: usize,
     pub consumer: usize,
     pub entries: usize,
+    pub flags: usize,
     /// A power of two.
     pub capacity: u32,
 }
@@ -34,6 +35,20 @@ impl<M: Memory, T: FromBytes + IntoBytes + Immutable> Ring<M, T> {
     /// `memory` must hold the layout, and have no other end of the same kind.
     pub unsafe fn new(memory: M, layout: Layout) -> Self {
         Self { memory, layout, ours: 0, theirs: 0, entry: PhantomData }
+    }
+
+    /// For the producer: goes on where an earlier one, which pushed `count`, left off.
+    pub fn after(self, count: u32) -> Self {
+        Self { ours: count, ..self }
+    }
+
+    /// Whether the kernel has stopped looking at the ring, until a system call.
+    #[inline]
+    pub fn needs_wakeup(&self) -> bool {
+        // The driver sets the flag and then looks at the ring once more; this is the mirror image.
+        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        // SAFETY: a word of the layout.
+        unsafe { self.memory.load(self.layout.flags, Acquire) & libc::XDP_RING_NEED_WAKEUP != 0 }
     }
 
     #[inline]
@@ -110,7 +125,7 @@ mod tests {
     #[test]
     fn loom_finds_no_race_when_slots_are_reused() {
         loom::model(|| {
-            let layout = Layout { producer: 0, consumer: 4, entries: 8, capacity: 2 };
+            let layout = Layout { producer: 0, consumer: 4, entries: 8, flags: 0, capacity: 2 };
             let memory = Model::new(24, [0, 4]);
             // SAFETY: the memory holds the layout, and one end of each kind.
             let (mut producer, mut consumer): (Ring<_, u64>, Ring<_, u64>) =

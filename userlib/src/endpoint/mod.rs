@@ -19,9 +19,9 @@ use crate::{Driver, Result, Settings, Status};
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::Arc;
-use unisono_drivers::Transport;
 use unisono_drivers::lanes::Lanes;
 use unisono_uapi::Rank;
+use unisono_uapi::net::LaneReport;
 
 /// A rank's connection to its job.
 ///
@@ -48,6 +48,8 @@ pub struct NetCounters {
     pub packets: unisono_drivers::reliable::Counters,
     /// Datagrams that came through AF_XDP, not the UDP socket.
     pub received_by_xdp: u64,
+    /// TCP connections turned away: not from this job, replayed, or too slow to say.
+    pub connections_refused: u64,
 }
 
 impl Endpoint {
@@ -86,24 +88,30 @@ impl Endpoint {
         (0..self.size).map(Rank)
     }
 
-    /// The driver that carries messages to `peer`.
+    /// The driver that carries short messages to `peer`.
     pub fn driver(&self, peer: impl Into<Rank>) -> Result<Driver> {
-        let peer = peer.into();
-        let visit = self.visit();
-        visit.core.check_rank(peer)?;
-        Ok(match visit.transport.net().filter(|_| !visit.transport.shares_memory(peer)) {
+        let report = self.lanes(peer)?;
+        Ok(match report.as_ref().map(|report| report.driver.as_str()) {
             None => Driver::Shm,
-            Some(net) if net.link().bypasses_kernel(peer) => Driver::Xdp,
-            Some(_) => Driver::Udp,
+            Some("xdp") => Driver::Xdp,
+            Some("udp") => Driver::Udp,
+            Some(_) => Driver::Tcp,
         })
+    }
+
+    /// The state of the network lanes to `peer`, unless shared memory leads there.
+    pub fn lanes(&self, peer: impl Into<Rank>) -> Result<Option<LaneReport>> {
+        let (peer, visit) = (peer.into(), self.visit());
+        visit.core.check_rank(peer).map(|()| visit.transport.report(peer))
     }
 
     /// The network's counters, which are all 0 in a job that uses shared memory alone.
     pub fn net_counters(&self) -> NetCounters {
-        let visit = self.visit();
-        let counters = visit.transport.net().map(|net| (net.counters(), net.link().bypassed()));
-        let (packets, received_by_xdp) = counters.unwrap_or_default();
-        NetCounters { packets, received_by_xdp }
+        self.visit().transport.net().map_or_else(NetCounters::default, |net| NetCounters {
+            packets: net.datagrams().counters(),
+            received_by_xdp: net.datagrams().link().bypassed(),
+            connections_refused: net.streams().refused(),
+        })
     }
 
     /// Sends the tail of a burst now, and advances what is in flight without waiting.

@@ -11,9 +11,10 @@ pub use agent::Agent;
 pub use control::Control;
 
 use crate::protocol::Engine;
-use crate::{Endpoint, Error, Result, Settings};
+use crate::{Driver, Endpoint, Error, Result, Settings};
 use rustix::net::SocketType;
 use unisono_drivers::lanes::Lanes;
+use unisono_drivers::seal::{Identity, Party};
 use unisono_drivers::shm::{Listener, Shm};
 use unisono_drivers::{random, unix};
 use unisono_uapi::Rank;
@@ -56,8 +57,14 @@ fn assemble(
 ) -> Result<Endpoint> {
     let incarnation = u64::from_le_bytes(random()?);
     let listener = Listener::bind(incarnation)?;
-    let network = network::Network::open(rank, plan, settings)?;
-    let net = network.as_ref().map(network::Network::card).transpose()?;
+    let is_here = |peer: Rank| plan.host_of[peer.index()] == plan.host_of[rank.index()];
+    let ranks = plan.host_of.len();
+    let others = || (0..ranks as u32).map(Rank).filter(|&peer| peer != rank);
+    let neighbours = others().filter(|&peer| is_here(peer)).count();
+    let company =
+        network::Company { has_neighbours: neighbours > 0, has_strangers: neighbours + 1 < ranks };
+    let port = network::open_port(company, settings)?;
+    let net = port.as_ref().map(|port| port.card().clone());
     let card = Card { incarnation, max_unmatched: settings.max_unmatched, net };
     let cards = match (&mut agent, pmi) {
         (None, None) => vec![card],
@@ -67,19 +74,31 @@ fn assemble(
             _ => None,
         })?,
     };
-    network::check_agreement(rank, plan, &cards)?;
-    let mut notify = |notice| match &mut agent {
-        Some(agent) => agent.tell(&FromRank::Notice(notice)),
-        None => pmi::notify(rank, plan, &notice),
-    };
-    let net = network.map(|network| network.connect(&cards, &mut notify)).transpose()?;
-    let is_near = |peer: usize| net.as_ref().is_none_or(|(_, is_remote)| !is_remote[peer]);
-    let names: Vec<_> = cards
-        .iter()
-        .enumerate()
-        .map(|(peer, card)| is_near(peer).then_some(card.incarnation))
-        .collect();
-    let lanes = Lanes::new(Shm::new(listener, plan.job, rank, &names)?, net);
+    let own = Party { rank, incarnation };
+    let identity = Identity { job: plan.job, key: plan.key.clone(), own, is_sealed: settings.seal };
+    let net = port.map(|port| network::connect(port, identity, ranks, settings)).transpose()?;
+    let mut lanes =
+        Lanes::new(Shm::new(listener, plan.job, rank, ranks, neighbours + 1)?, net, ranks);
+    for peer in others() {
+        let met = lanes.meet(peer, &cards[peer.index()], is_here(peer));
+        met.map_err(|why| Error::Join(format!("rank {peer} is out of reach: {why}")))?;
+    }
+    let may_bypass = matches!(settings.driver, None | Some(Driver::Xdp));
+    match lanes.net_mut().filter(|_| may_bypass).map(|net| network::bypass_alone(net, settings)) {
+        None => {}
+        // It ends with the process.
+        Some(Ok(lease)) => std::mem::forget(lease),
+        Some(Err(why)) if settings.driver.is_some() => {
+            return Err(Error::Join(format!("rank {rank} cannot use the xdp driver: {why}")));
+        }
+        Some(Err(why)) => {
+            let notice = format!("using udp, not xdp: {why}");
+            match &mut agent {
+                Some(agent) => agent.tell(&FromRank::Notice(notice)),
+                None => pmi::notify(rank, plan, &notice),
+            }
+        }
+    }
     let limits: Vec<_> = cards.iter().map(|card| card.max_unmatched).collect();
     let engine = Engine::new(lanes, rank, &limits, settings.bulk);
     let size = cards.len() as u32;

@@ -1,117 +1,64 @@
-//! Deciding which peers are reached over the network, and by which driver.
+//! From the settings to a rank's network lanes.
 
 use crate::{Driver, Error, Result, Settings};
-use unisono_drivers::net::{NetLink, Port, Reach};
-use unisono_drivers::reliable::{Identity, Reliable};
-use unisono_uapi::Rank;
-use unisono_uapi::control::{Card, NetCard, Plan};
+use unisono_drivers::net::{Net, Options, Port, Reach};
+use unisono_drivers::seal::Identity;
+use unisono_drivers::xdp;
 
-/// A rank's open port, before it knows its peers.
-pub struct Network<'a> {
-    rank: Rank,
-    plan: &'a Plan,
-    settings: &'a Settings,
-    port: Port,
+/// Where a rank's peers are.
+#[derive(Clone, Copy, Debug)]
+pub struct Company {
+    /// Some may be on this host.
+    pub has_neighbours: bool,
+    /// Some may be on other hosts.
+    pub has_strangers: bool,
 }
 
-fn refuse<T>(why: String) -> Result<T> {
-    Err(Error::Join(why))
+fn refuse<T>(why: impl ToString) -> Result<T> {
+    Err(Error::Join(why.to_string()))
 }
 
-/// Ranks that differ in how they use the network would wait for each other in vain.
-pub fn check_agreement(rank: Rank, plan: &Plan, cards: &[Card]) -> Result<()> {
-    let host = plan.host_of[rank.index()];
-    let differs = |other: &usize| {
-        let is_neighbour = plan.host_of[*other] == host;
-        let way = |card: &Card| {
-            card.net.as_ref().map(|net| (net.sealed, is_neighbour && net.is_for_neighbours))
-        };
-        way(&cards[*other]) != way(&cards[rank.index()])
-    };
-    match (0..cards.len()).find(differs) {
-        Some(other) => {
-            refuse(format!("rank {other} and rank {rank} differ in the driver or seal setting"))
+/// Opens a port, unless shared memory serves every peer.
+pub fn open_port(company: Company, settings: &Settings) -> Result<Option<Port>> {
+    let is_for_neighbours = matches!(settings.driver, Some(Driver::Udp | Driver::Tcp));
+    let reach = match (settings.driver, company.has_neighbours, company.has_strangers) {
+        (Some(Driver::Shm), _, true) => {
+            return refuse("the shm driver cannot reach ranks on other hosts");
         }
-        None => Ok(()),
-    }
+        (Some(Driver::Xdp), true, false) => {
+            return refuse("the xdp driver joins hosts, and all ranks are on this one");
+        }
+        (_, true, false) if is_for_neighbours => Reach::Loopback,
+        (_, _, false) => return Ok(None),
+        _ if settings.interfaces.is_empty() => Reach::Any,
+        _ => Reach::Named(&settings.interfaces),
+    };
+    let has_daemon = settings.daemon.as_ref().is_some_and(|socket| socket.exists());
+    let options = Options {
+        reach,
+        ports: settings.ports.clone(),
+        has_datagrams: settings.driver != Some(Driver::Tcp),
+        has_streams: matches!(settings.driver, None | Some(Driver::Tcp)),
+        may_bypass: !is_for_neighbours && (has_daemon || xdp::probe().is_ok()),
+        is_for_neighbours,
+        is_sealed: settings.seal,
+        io: settings.io,
+    };
+    Port::open(&options).map(Some).or_else(refuse)
 }
 
-impl<'a> Network<'a> {
-    /// Opens a port, unless shared memory serves every peer.
-    pub fn open(rank: Rank, plan: &'a Plan, settings: &'a Settings) -> Result<Option<Self>> {
-        let host = plan.host_of[rank.index()];
-        let ranks = || (0..).map(Rank).zip(&plan.host_of).filter(|(other, _)| *other != rank);
-        let neighbour = ranks().find(|(_, other)| **other == host).map(|(other, _)| other);
-        let stranger = ranks().find(|(_, other)| **other != host).map(|(other, _)| other);
-        let reach = match (settings.driver, neighbour, stranger) {
-            (Some(Driver::Shm), _, Some(other)) => {
-                return refuse(format!(
-                    "the shm driver cannot reach rank {other}, which is on another host"
-                ));
-            }
-            (Some(Driver::Xdp), Some(other), _) => {
-                return refuse(format!(
-                    "the xdp driver needs a host for each rank, and rank {other} is on this one too"
-                ));
-            }
-            (Some(Driver::Udp), Some(_), None) => Reach::Loopback,
-            (_, _, None) => return Ok(None),
-            (_, _, Some(_)) => settings.interface.as_deref().map_or(Reach::Any, Reach::Named),
-        };
-        let port = Port::open(reach, settings.driver != Some(Driver::Udp))
-            .or_else(|error| refuse(error.to_string()))?;
-        Ok(Some(Self { rank, plan, settings, port }))
-    }
+/// The lanes on `port`, in a job of `ranks` of which none is met yet.
+pub fn connect(port: Port, identity: Identity, ranks: usize, settings: &Settings) -> Result<Net> {
+    Ok(Net::new(port, identity, ranks, settings.host_timeout.as_nanos() as u64)?)
+}
 
-    pub fn card(&self) -> Result<NetCard> {
-        Ok(self.port.card(self.settings.seal, self.settings.driver == Some(Driver::Udp))?)
-    }
-
-    /// The transport, and for each rank whether it leads there.
-    pub fn connect(
-        mut self,
-        cards: &[Card],
-        notify: &mut impl FnMut(String),
-    ) -> Result<(Reliable<NetLink>, Vec<bool>)> {
-        let Self { rank, plan, settings, .. } = self;
-        let is_here = |peer: usize| plan.host_of[peer] == plan.host_of[rank.index()];
-        let is_udp_only = settings.driver == Some(Driver::Udp);
-        let is_remote: Vec<_> = (0..cards.len())
-            .map(|peer| peer != rank.index() && (is_udp_only || !is_here(peer)))
-            .collect();
-        let peers = cards.iter().enumerate().filter(|(peer, _)| is_remote[*peer]);
-        let peers = peers.filter_map(|(peer, card)| {
-            Some((Rank(peer as u32), card.net.as_ref()?, is_here(peer)))
-        });
-        let interface = self.port.find_peers(peers).or_else(|error| refuse(error.to_string()))?;
-        let queue = match interface {
-            _ if is_udp_only => None,
-            None => Some(Err("the routes to the other hosts leave by another interface".into())),
-            Some(_) if (0..rank.index()).any(is_here) => {
-                Some(Err("the first rank of each host has the queue".into()))
-            }
-            Some(it) => Some(
-                self.port
-                    .open_queue(&it, cards.len())
-                    .map_err(|error| format!("{}: {error}", it.name)),
-            ),
-        };
-        let queue = queue.transpose().or_else(|why: String| {
-            if settings.driver == Some(Driver::Xdp) {
-                return refuse(format!("rank {rank} cannot use the xdp driver: {why}"));
-            }
-            notify(format!("using udp, not xdp: {why}"));
-            Ok(None)
-        })?;
-        let incarnations = cards.iter().map(|card| card.incarnation).collect();
-        let identity = Identity {
-            job: plan.job,
-            key: plan.key.clone(),
-            rank,
-            incarnations,
-            is_sealed: settings.seal,
-        };
-        let limit = self.port.datagram_limit();
-        Ok((Reliable::new(self.port.into_link(queue), identity, limit), is_remote))
-    }
+/// Gives `net` an AF_XDP queue by this process's own privilege. The lease must outlive its use.
+pub fn bypass_alone(net: &mut Net, settings: &Settings) -> std::io::Result<xdp::Lease> {
+    let link = net.link_mut();
+    let name = link.wanted_interface().ok_or_else(|| {
+        std::io::Error::other("the routes to the other hosts leave by another interface")
+    })?;
+    let (lease, grant) =
+        xdp::Broker::default().grant(name, &settings.xdp_options(), link.socket())?;
+    link.adopt_queue(grant).map(|()| lease)
 }

@@ -16,6 +16,7 @@ mod send;
 #[cfg(test)]
 mod tests;
 mod waiting;
+mod watch;
 
 pub use op::{Mode, OpId, Region};
 pub use receive::Caught;
@@ -32,7 +33,7 @@ use slab::Slab;
 use std::cell::Cell;
 use std::collections::VecDeque;
 use unisono_drivers::shm::{Block, Heap};
-use unisono_drivers::{Flush, Sink, Transport};
+use unisono_drivers::{Flush, Nanos, Sink, Transport};
 use unisono_uapi::Rank;
 use unisono_uapi::frame::PAYLOAD_OFFSET;
 use waiting::{Bodies, Waiting};
@@ -77,6 +78,7 @@ pub struct Core {
     /// Ranks may come late, and come again.
     is_open: bool,
     is_closing: bool,
+    next_watch: Nanos,
     /// What the caller's blocking receive or probe waits for, which is in no queue.
     pub awaited: Option<Pattern>,
     /// Counts the operations that have ended.
@@ -123,6 +125,7 @@ impl<T: Transport> Engine<T> {
             others_alive: max_unmatched.len() - 1,
             is_open: false,
             is_closing: false,
+            next_watch: 0,
             awaited: None,
             finished: 0,
             scratch: Vec::new(),
@@ -153,6 +156,7 @@ impl<T: Transport> Engine<T> {
 
     /// Does the transport's slow chores.
     pub fn attend(&mut self) {
+        self.watch_peers();
         self.transport.attend(&mut self.core);
         while let Some(peer) = self.core.to_forget.pop() {
             self.transport.forget(peer, &mut self.core);

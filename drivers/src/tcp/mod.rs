@@ -1,0 +1,524 @@
+//! The TCP transport: sealed parcels, striped over a connection for each way to a peer.
+
+mod door;
+mod flow;
+mod socket;
+mod tether;
+mod wire;
+
+pub(crate) use socket::listen;
+pub use tether::{Holding, TetherState};
+
+use crate::pool::{Filled, Inbox, Pool};
+use crate::seal::{Identity, Party};
+use crate::uring::{Bell, Sign};
+use crate::{Flush, Loss, Nanos, Refusal, Sink, Transport};
+use door::{Door, Errand, Failure};
+use flow::{Flow, LONG_PARCEL};
+use foldhash::HashMap;
+use socket::{Role, Watcher};
+use std::collections::VecDeque;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{OwnedFd, RawFd};
+use tether::Tethers;
+use unisono_uapi::Rank;
+use unisono_uapi::frame::BEGIN_OFFSET;
+use unisono_uapi::net::LaneReport;
+use unisono_uapi::packet::{HEADER_BYTES, RECORD_PREFIX, split_record};
+use unisono_uapi::stream::{FOR_DATA, FOR_TETHER, MAX_BODY, TUNNELLED, WINDOW};
+use wire::Wire;
+
+/// Beside another lane: empty polls for which a connection is still read after its last use.
+const WARMTH: u32 = 128;
+/// Polls between looks at the other sockets and the clock, while a connection is being read.
+const POLLS_PER_LOOK: u32 = 8;
+/// Beside another lane, without io_uring: polls between looks while none is.
+const COLD_POLLS_PER_LOOK: u32 = 32;
+
+/// The transport.
+#[derive(Debug)]
+pub struct Tcp {
+    /// Before the watcher, whose descriptor it refers to.
+    bell: Bell,
+    watcher: Watcher,
+    door: Door,
+    flows: Vec<Option<Box<Flow>>>,
+    /// The peers with a flow.
+    open: Vec<Rank>,
+    /// Flows that have changed since the last tick.
+    changed: Vec<Rank>,
+    flushing: Vec<Rank>,
+    tethers: HashMap<Rank, Tethers>,
+    /// Sockets that were ready at the last look.
+    ready: VecDeque<(Role, RawFd)>,
+    /// The connection used last, which a poll reads directly, and for how many more empty polls.
+    warm: Option<(Rank, RawFd, u32)>,
+    /// Whether polls are shared with a quicker lane, which system calls would slow down.
+    is_beside_other_lane: bool,
+    polls: u32,
+    inbox: Inbox,
+    pool: Pool,
+    next_deadline: Nanos,
+    /// Counts the times that the caller turned from sending to waiting.
+    epoch: u64,
+    has_new_frames: bool,
+    is_holding: bool,
+    wants_poll: bool,
+    /// Parcels have come since the last sleep. One that holds no frame may still have made room.
+    has_news: bool,
+    /// Datagrams that came through a connection.
+    pub(crate) tunnelled: Vec<Vec<u8>>,
+    pub(crate) losses: Vec<(Rank, Loss)>,
+}
+
+impl Tcp {
+    /// The transport on `listener`, in a job of `ranks` of which none is met yet.
+    pub(crate) fn new(
+        listener: OwnedFd,
+        identity: Identity,
+        ranks: usize,
+        is_beside_other_lane: bool,
+        may_use_ring: bool,
+    ) -> io::Result<Self> {
+        let watcher = Watcher::new()?;
+        Ok(Self {
+            bell: Bell::new(may_use_ring),
+            door: Door::new(listener, identity, ranks, &watcher)?,
+            watcher,
+            flows: (0..ranks).map(|_| None).collect(),
+            open: Vec::new(),
+            changed: Vec::new(),
+            flushing: Vec::new(),
+            tethers: HashMap::default(),
+            ready: VecDeque::with_capacity(64),
+            warm: None,
+            is_beside_other_lane,
+            polls: 0,
+            inbox: Inbox::default(),
+            pool: Pool::new(wire::BUFFER_BYTES),
+            next_deadline: Nanos::MAX,
+            epoch: 1,
+            has_new_frames: false,
+            is_holding: false,
+            wants_poll: false,
+            has_news: false,
+            tunnelled: Vec::new(),
+            losses: Vec::new(),
+        })
+    }
+
+    pub(crate) fn meet(&mut self, peer: Party, addresses: Box<[SocketAddr]>) {
+        self.door.meet(peer, addresses);
+    }
+
+    /// Connections that were turned away: not from this job, replayed, or too slow to say.
+    pub fn refused(&self) -> u64 {
+        self.door.refused
+    }
+
+    /// Whether no data has been wanted or sent, so that polls have nothing to find.
+    #[inline]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    #[inline]
+    fn flow(&self, peer: Rank) -> Option<&Flow> {
+        self.flows[peer.index()].as_deref()
+    }
+
+    #[inline]
+    pub(crate) fn is_connected(&self, peer: Rank) -> bool {
+        self.flow(peer).is_some_and(|flow| !flow.wires.is_empty())
+    }
+
+    pub(crate) fn is_owed_by(&self, peer: Rank) -> bool {
+        self.flow(peer).is_some_and(|flow| flow.unacknowledged() > 0)
+    }
+
+    pub(crate) fn debtors(&self) -> impl Iterator<Item = Rank> {
+        self.open.iter().copied().filter(|&peer| self.is_owed_by(peer))
+    }
+
+    pub(crate) fn heard(&self, peer: Rank) -> u64 {
+        self.flow(peer).map_or(0, |flow| flow.parcels_heard)
+    }
+
+    /// A mark for all that `peer` has been sent so far, once all before `mark` has arrived.
+    pub(crate) fn mark_after(&self, peer: Rank, mark: u32) -> Option<u32> {
+        self.flow(peer).map_or(Some(mark), |flow| flow.mark_after(mark))
+    }
+
+    pub(crate) fn add_to_report(&self, peer: Rank, report: &mut LaneReport) {
+        let Some(flow) = self.flow(peer) else { return };
+        report.retransmits += flow.retransmits;
+        report
+            .streams
+            .extend(flow.wires.iter().filter_map(|wire| Some((wire.remote?, wire.bytes_sent))));
+    }
+
+    /// Keeps up tethers to `peer`, and with `ping` asks for an echo.
+    pub(crate) fn tether(&mut self, peer: Rank, ping: bool) {
+        let Some((_, ways)) = self.door.contact(peer) else { return };
+        let tethers = self.tethers.entry(peer).or_insert_with(|| Tethers::new(ways));
+        tethers.keep_up(peer, ping, &mut self.door, &self.watcher);
+        self.take_outcomes();
+    }
+
+    pub(crate) fn tether_state(&mut self, peer: Rank) -> TetherState {
+        let nothing = TetherState { holding: Holding::Nothing, has_echoed: false };
+        self.tethers.get_mut(&peer).map_or(nothing, Tethers::state)
+    }
+
+    /// Makes the flow with `peer` if need be, and lists it as changed.
+    #[inline]
+    fn touch(&mut self, peer: Rank) -> Option<&mut Flow> {
+        let slot = &mut self.flows[peer.index()];
+        if slot.is_none() {
+            let (party, ways) = self.door.contact(peer)?;
+            *slot = Some(Box::new(Flow::new(&self.door.identity, party, ways)));
+            self.open.push(peer);
+        }
+        let flow = slot.as_deref_mut()?;
+        if !std::mem::replace(&mut flow.is_listed, true) {
+            self.changed.push(peer);
+        }
+        Some(flow)
+    }
+
+    /// Calls `peer` on each way that is due.
+    #[cold]
+    pub(crate) fn connect(&mut self, peer: Rank) {
+        let now = crate::now();
+        let Some(flow) = self.touch(peer) else { return };
+        flow.is_caller = true;
+        let due: Vec<_> = flow.redial.take_due(now).collect();
+        due.into_iter().for_each(|way| self.door.dial(peer, FOR_DATA, way, &self.watcher));
+        self.take_outcomes();
+    }
+
+    /// Sends a datagram through a connection, if there is one with room.
+    pub(crate) fn tunnel(&mut self, peer: Rank, datagram: &[u8]) {
+        if self.is_connected(peer) {
+            let _ =
+                self.append(peer, TUNNELLED, datagram.len(), |room| room.copy_from_slice(datagram));
+        } else {
+            self.connect(peer);
+        }
+    }
+
+    #[inline]
+    fn append(
+        &mut self,
+        peer: Rank,
+        flags: u8,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), Refusal> {
+        self.touch(peer).ok_or(Refusal::Dead)?;
+        let flow = self.flows[peer.index()].as_deref_mut().ok_or(Refusal::Dead)?;
+        let parcel_len = flow.append(&mut self.pool, flags, len, fill).ok_or(Refusal::Full)?;
+        flow.burst.note_new_frame();
+        self.has_new_frames = true;
+        if parcel_len >= LONG_PARCEL {
+            self.send_parcels(peer);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn send_parcels(&mut self, peer: Rank) {
+        let Some(flow) = self.flows[peer.index()].as_deref_mut() else { return };
+        if let Some(fd) = flow.send_parcels(&self.watcher) {
+            self.warm = Some((peer, fd, WARMTH));
+        }
+        self.wants_poll |= flow.has_unsent();
+        if flow.wires.is_empty() {
+            self.connect(peer);
+        } else if flow.is_filling() && self.inbox.packets() < WINDOW {
+            // A caller that only sends must see acknowledgements too.
+            let fd = flow.latest_wire();
+            self.receive(peer, fd);
+            self.wants_poll |= self.inbox.has_frames();
+        }
+    }
+
+    fn flush_changed(&mut self, how: Flush) {
+        self.is_holding = false;
+        // Sending may service and reorder the list.
+        let mut peers = std::mem::take(&mut self.flushing);
+        peers.clone_from(&self.changed);
+        for &peer in &peers {
+            let Some(flow) = self.flows[peer.index()].as_deref_mut() else { continue };
+            if flow.burst.judge(how, self.epoch, crate::now) {
+                self.is_holding = true;
+            } else if flow.has_unsent() {
+                self.send_parcels(peer);
+            }
+        }
+        self.flushing = peers;
+        if !self.is_holding {
+            self.tick(false);
+        }
+    }
+
+    fn take_outcomes(&mut self) {
+        while let Some((Errand { peer, purpose, way }, result)) = self.door.outcomes.pop() {
+            let Some((_, ways)) = self.door.contact(peer) else { continue };
+            if purpose == FOR_TETHER {
+                let tethers = self.tethers.entry(peer).or_insert_with(|| Tethers::new(ways));
+                match (result, way) {
+                    (Ok(socket), _) => tethers.on_open(peer, way, socket, &self.watcher),
+                    (Err(failure), Some(way)) => tethers.on_failure(way, failure, &self.watcher),
+                    (Err(_), None) => {}
+                }
+                continue;
+            }
+            self.touch(peer);
+            let Some(flow) = self.flows[peer.index()].as_deref_mut() else { continue };
+            match result {
+                Ok(socket) => {
+                    flow.add_wire(Wire::new(peer, socket, way, &self.watcher), &self.watcher)
+                }
+                Err(Failure::Exhausted(errno)) if flow.wires.is_empty() && flow.has_unsent() => {
+                    let why = format!("no connection can be opened: {errno}; see `ulimit -n`");
+                    self.losses.push((peer, Loss::Broken(why)));
+                }
+                Err(_) => way.into_iter().for_each(|way| flow.on_failed_call(way)),
+            }
+        }
+    }
+
+    /// Serves one connection. Returns whether it brought a parcel.
+    #[inline]
+    fn receive(&mut self, peer: Rank, fd: RawFd) -> bool {
+        let Some(flow) = self.flows[peer.index()].as_deref_mut() else { return false };
+        let Some(index) = flow.index_of(fd) else { return false };
+        let deliver = |parcel: Filled, pool: &mut Pool| {
+            if parcel.bytes[0] & TUNNELLED == 0 {
+                return self.inbox.push(peer, parcel);
+            }
+            let first = split_record(&parcel.bytes[HEADER_BYTES..parcel.len]);
+            let records = std::iter::successors(first, |(_, rest)| split_record(rest));
+            self.tunnelled.extend(records.map(|(datagram, _)| datagram.to_vec()));
+            pool.give(parcel.bytes);
+        };
+        let result = flow.receive(index, &mut self.pool, deliver);
+        if matches!(result, Ok(false)) {
+            return false;
+        }
+        if result.is_err() {
+            flow.cut(index, &self.watcher);
+        }
+        let is_urgent = flow.is_ack_urgent();
+        (self.warm, self.has_news) = (Some((peer, fd, WARMTH)), true);
+        self.touch(peer);
+        if is_urgent {
+            self.tick(false);
+        }
+        result.is_ok()
+    }
+
+    fn serve(&mut self, role: Role, fd: RawFd) {
+        match role {
+            Role::Listener => self.door.accept_all(&self.watcher),
+            Role::Call => self.door.advance(fd, &self.watcher),
+            Role::Tether(peer) => self
+                .tethers
+                .get_mut(&peer)
+                .into_iter()
+                .for_each(|it| it.on_ready(fd, &self.watcher)),
+            Role::Wire(peer) => {
+                if self.flows[peer.index()].as_mut().is_some_and(|it| it.resume(fd, &self.watcher))
+                {
+                    self.touch(peer);
+                    self.tick(false);
+                }
+                self.receive(peer, fd);
+            }
+        }
+        self.take_outcomes();
+    }
+
+    /// Services the flows that changed, or all if a timer is due or `is_leaving`, which sends
+    /// every acknowledgement owed.
+    fn tick(&mut self, is_leaving: bool) {
+        let now = crate::now();
+        let is_full_round = is_leaving || self.next_deadline <= now;
+        if is_full_round {
+            self.next_deadline = Nanos::MAX;
+        }
+        let ack_by = if is_leaving { Nanos::MAX - 1 } else { now };
+        for &peer in if is_full_round { &self.open } else { &self.changed } {
+            let Some(flow) = self.flows[peer.index()].as_deref_mut() else { continue };
+            self.next_deadline = self.next_deadline.min(flow.service(now, ack_by, &self.watcher));
+            if flow.wants_wires() {
+                flow.redial
+                    .take_due(now)
+                    .for_each(|way| self.door.dial(peer, FOR_DATA, way, &self.watcher));
+                self.next_deadline = self.next_deadline.min(flow.redial.deadline());
+            }
+            flow.is_listed = flow.burst.is_holding;
+        }
+        self.changed
+            .retain(|peer| self.flows[peer.index()].as_ref().is_some_and(|it| it.is_listed));
+        self.door.on_time(now, &self.watcher);
+        self.take_outcomes();
+    }
+
+    /// Receives until there is a frame to deliver, or nothing more.
+    #[inline]
+    fn refill(&mut self) {
+        self.polls = self.polls.wrapping_add(1);
+        let must_look = match &mut self.warm {
+            Some((peer, fd, polls_left)) => {
+                let (peer, fd) = (*peer, *fd);
+                *polls_left -= u32::from(self.is_beside_other_lane);
+                let has_cooled = self.warm.take_if(|(.., polls_left)| *polls_left == 0).is_some();
+                self.receive(peer, fd);
+                has_cooled || self.polls.is_multiple_of(POLLS_PER_LOOK)
+            }
+            None if !self.is_beside_other_lane => true,
+            None => match self.bell.look(self.watcher.descriptor()) {
+                Sign::Rung(()) => true,
+                Sign::Quiet => false,
+                Sign::Unknown => self.polls.is_multiple_of(COLD_POLLS_PER_LOOK),
+            },
+        };
+        if must_look || !self.ready.is_empty() {
+            self.look(must_look);
+        }
+    }
+
+    #[inline(never)]
+    fn look(&mut self, may_collect: bool) {
+        // A lone connection is read directly, and `attend` sees to the rest.
+        let is_lone = |(peer, fd, _)| {
+            self.open.len() == 1 && self.flow(peer).is_some_and(|flow| flow.has_only(fd))
+        };
+        if may_collect && self.ready.is_empty() && !self.warm.is_some_and(is_lone) {
+            self.watcher.collect(&mut self.ready);
+        }
+        let before = self.inbox.packets();
+        while self.inbox.packets() == before
+            && let Some((role, fd)) = self.ready.pop_front()
+        {
+            self.serve(role, fd);
+        }
+        if !self.inbox.has_frames() {
+            self.tick(false);
+        }
+    }
+
+    fn take_in(&mut self) {
+        if self.ready.is_empty() {
+            self.watcher.collect(&mut self.ready);
+        }
+        while let Some((role, fd)) = self.ready.pop_front() {
+            if self.inbox.packets() < WINDOW || !matches!(role, Role::Wire(_)) {
+                self.serve(role, fd);
+            }
+        }
+        self.wants_poll |= self.inbox.has_frames();
+    }
+}
+
+impl Transport for Tcp {
+    #[inline]
+    fn frame_limit(&self, _peer: Rank) -> usize {
+        MAX_BODY - RECORD_PREFIX
+    }
+
+    /// The receiver opens one parcel while the sender seals the next.
+    #[inline]
+    fn best_frame(&self, _peer: Rank, len: usize) -> usize {
+        let _ = (len, BEGIN_OFFSET);
+        64_000
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        peer: Rank,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), Refusal> {
+        self.append(peer, 0, len, fill)
+    }
+
+    #[inline]
+    fn flush(&mut self, how: Flush) {
+        self.epoch += u64::from(how == Flush::All);
+        if std::mem::take(&mut self.has_new_frames) || self.is_holding && how == Flush::All {
+            self.flush_changed(how);
+        }
+    }
+
+    #[inline]
+    fn is_holding(&self) -> bool {
+        self.is_holding
+    }
+
+    #[inline]
+    fn wants_poll(&self) -> bool {
+        self.wants_poll
+    }
+
+    #[inline]
+    fn poll(&mut self, _from: Option<Rank>, _sink: &mut impl Sink) -> Option<(Rank, &[u8])> {
+        self.wants_poll = false;
+        let (peer, place) = self.inbox.advance(&mut self.pool).or_else(|| {
+            self.refill();
+            self.inbox.advance(&mut self.pool)
+        })?;
+        Some((peer, self.inbox.frame(place)))
+    }
+
+    fn attend(&mut self, _sink: &mut impl Sink) {
+        self.take_in();
+        self.tick(false);
+    }
+
+    fn descriptors(&self) -> Vec<RawFd> {
+        vec![self.watcher.descriptor()]
+    }
+
+    fn arm(&mut self) -> Option<Nanos> {
+        self.flush(Flush::All);
+        self.tick(true);
+        if std::mem::take(&mut self.has_news)
+            || self.inbox.has_frames()
+            || !self.changed.is_empty()
+            || !self.losses.is_empty()
+        {
+            return Some(0);
+        }
+        let deadline = self.next_deadline.min(self.door.deadline());
+        (deadline != Nanos::MAX).then(|| deadline.saturating_sub(crate::now()))
+    }
+
+    fn disarm(&mut self) {}
+
+    fn is_settled(&self) -> bool {
+        self.debtors().next().is_none()
+    }
+
+    fn forget(&mut self, peer: Rank, sink: &mut impl Sink) {
+        // A rank that was killed had no time to wait for acknowledgements.
+        self.take_in();
+        let wires = self.flow(peer).map(Flow::descriptors).unwrap_or_default();
+        for fd in wires {
+            (0..2 * WINDOW).take_while(|_| self.receive(peer, fd)).count();
+        }
+        self.inbox.drain(&mut self.pool, sink);
+        let wires = self.flows[peer.index()].take().into_iter().flat_map(|flow| flow.wires);
+        wires.for_each(|wire| self.watcher.close(&wire.socket));
+        self.tethers.remove(&peer).into_iter().for_each(|it| it.close(&self.watcher));
+        self.door.forget(peer, &self.watcher);
+        self.open.retain(|&other| other != peer);
+        self.changed.retain(|&other| other != peer);
+        self.losses.retain(|(lost, _)| *lost != peer);
+        self.warm.take_if(|(warm, ..)| *warm == peer);
+    }
+}
