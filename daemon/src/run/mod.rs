@@ -201,7 +201,7 @@ impl Job {
             .iter()
             .filter_map(|host| Some((host.name.as_str(), host.site.as_ref()?, host.ranks.len())))
             .collect();
-        let interface = self.settings.interface.as_deref();
+        let interface = self.settings.interfaces.first().map(String::as_str);
         let policy = Policy { bind: &self.options.bind, place: self.options.place, interface };
         let pins = policy.pin(&sites)?;
         let of_ranks = sites.iter().flat_map(|&(_, site, ranks)| iter::repeat_n(&site.host, ranks));
