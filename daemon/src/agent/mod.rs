@@ -4,7 +4,7 @@
 mod members;
 mod process;
 mod streams;
-pub mod topology;
+mod topology;
 mod uplink;
 
 use crate::channel::{Reader, Writer};
@@ -30,8 +30,10 @@ const STRAGGLER_GRACE: Duration = Duration::from_millis(500);
 
 /// Serves until the job ends or the launcher goes, and leaves no process behind.
 pub async fn serve(wants_nics: bool) -> Result<()> {
+    // SAFETY: the runtime has the one thread, until the streams below start theirs.
+    let site = unsafe { topology::survey(wants_nics) }?;
     let (uplink, launcher) = Uplink::open()?;
-    launcher.send(&FromAgent::Hello(topology::survey(wants_nics)?));
+    launcher.send(&FromAgent::Hello(site));
     let mut commands = Reader::new(tokio::io::stdin());
     let orders = match commands.next().await.context("reading the launcher's orders")? {
         Some(ToAgent::Start(orders)) => orders,

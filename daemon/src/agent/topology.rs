@@ -5,7 +5,10 @@ use rustix::thread::CpuSet;
 use unisono_uapi::launch::{Cpu, Site};
 
 /// Looking for NICs walks the PCI bus, which a job on one host is spared.
-pub fn survey(wants_nics: bool) -> Result<Site> {
+///
+/// # Safety
+/// The process must have no other thread, as this changes the environment for a moment.
+pub unsafe fn survey(wants_nics: bool) -> Result<Site> {
     let allowed = rustix::thread::sched_getaffinity(None)?;
     let allowed = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
     let mut site = Site {
@@ -14,7 +17,18 @@ pub fn survey(wants_nics: bool) -> Result<Site> {
         nics: Vec::new(),
         no_topology: None,
     };
-    site.no_topology = hwloc::refine(&mut site, wants_nics).err().map(|why| format!("{why:#}"));
+    // Loading hwloc's plugins, with the GPU libraries behind them, would double a job's start-up.
+    const PLUGINS: &str = "HWLOC_PLUGINS_PATH";
+    let plugins = std::env::var_os(PLUGINS);
+    // SAFETY: the caller's promise. hwloc starts no thread.
+    unsafe {
+        std::env::set_var(PLUGINS, "");
+        site.no_topology = hwloc::refine(&mut site, wants_nics).err().map(|why| format!("{why:#}"));
+        match plugins {
+            Some(path) => std::env::set_var(PLUGINS, path),
+            None => std::env::remove_var(PLUGINS),
+        }
+    }
     Ok(site)
 }
 
@@ -48,12 +62,9 @@ mod hwloc {
         if wants_nics {
             builder = builder.with_io_type_filter(TypeFilter::KeepImportant)?;
         }
-        // The kernel's own tables say enough. The other sources visit each CPU, or wake GPU drivers.
-        for source in ["x86", "pci", "gl", "opencl", "cuda", "nvml", "rsmi", "levelzero"] {
-            // Leaving out a source that is not installed is an error, and costs the builder.
-            if Topology::builder().without_component(source).is_ok() {
-                builder = builder.without_component(source)?;
-            }
+        // The kernel's own tables say enough, where this source would run on each CPU in turn.
+        if cfg!(target_arch = "x86_64") {
+            builder = builder.without_component("x86")?;
         }
         Ok(builder)
     }
