@@ -17,7 +17,7 @@ const MOST_SEGMENTS: usize = 64;
 const MOST_BATCH_BYTES: usize = 65_000;
 const OUTGOING_BYTES: usize = 128 << 10;
 /// Enough for several peers' full windows. The kernel caps it at `net.core.rmem_max`.
-const SOCKET_BUFFER_BYTES: usize = 4 << 20;
+pub const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 
 /// A control message with the size of a batch's segments.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]

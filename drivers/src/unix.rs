@@ -47,6 +47,18 @@ pub fn own_users_process(socket: impl AsFd) -> Option<libc::pid_t> {
     (peer.uid == rustix::process::geteuid().as_raw()).then_some(peer.pid)
 }
 
+/// Fills `into` from `address` in the memory of process `pid`, by cross-memory attach.
+pub fn read_process(pid: libc::pid_t, address: u64, into: &mut [u8]) -> std::io::Result<()> {
+    let local = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
+    let remote = libc::iovec { iov_base: address as *mut _, iov_len: into.len() };
+    // SAFETY: the kernel writes only to `into`, and checks the remote range.
+    match unsafe { libc::process_vm_readv(pid, &local, 1, &remote, 1, 0) } {
+        ..0 => Err(std::io::Error::last_os_error()),
+        read if read as usize == into.len() => Ok(()),
+        _ => Err(std::io::ErrorKind::UnexpectedEof.into()),
+    }
+}
+
 /// The host that this thread is on, which is as far as abstract sockets reach.
 pub fn this_host() -> std::io::Result<HostId> {
     let machine =

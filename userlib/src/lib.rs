@@ -25,7 +25,8 @@ mod job;
 pub mod line;
 #[doc(hidden)]
 pub mod matching;
-mod protocol;
+#[doc(hidden)]
+pub mod protocol;
 pub mod settings;
 mod station;
 pub mod testing;

@@ -293,7 +293,7 @@ pub fn read_file(path: &Path) -> Result<Vec<(&'static Definition, String)>> {
 impl Settings {
     /// What a job without a daemon may do to an interface. A native attach can reset a NIC, and
     /// so is for named ones.
-    pub(crate) fn xdp_options(&self) -> unisono_drivers::xdp::Options {
+    pub fn xdp_options(&self) -> unisono_drivers::xdp::Options {
         let mode = if self.interfaces.is_empty() { XdpMode::Generic } else { self.xdp_mode };
         unisono_drivers::xdp::Options { mode, ..Default::default() }
     }

@@ -3,7 +3,7 @@
 use crate::Doing;
 use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
-use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage};
+use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage, LinkXdp};
 use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage};
 use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteType};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
@@ -36,6 +36,8 @@ pub struct Interface {
     pub is_loopback: bool,
     /// Its addresses, but for link-local IPv6 ones, IPv4 first.
     pub ips: Vec<IpAddr>,
+    /// The id of its XDP program, if it has one.
+    pub xdp_program: Option<u32>,
 }
 
 impl Interface {
@@ -141,6 +143,9 @@ impl Netlink {
             let is_up = link.header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp);
             let mac =
                 attribute!(link, LinkAttribute::Address(mac) => mac.as_slice().try_into().ok());
+            let program =
+                |it: &LinkXdp| if let LinkXdp::ProgId(id) = it { Some(*id) } else { None };
+            let xdp = attribute!(link, LinkAttribute::Xdp(xdp) => xdp.iter().find_map(program));
             (is_up && !ips.is_empty()).then_some(Interface {
                 name: attribute!(link, LinkAttribute::IfName(name) => name.clone())?,
                 index: link.header.index,
@@ -148,6 +153,7 @@ impl Netlink {
                 mac: mac.flatten().filter(|_| link.header.link_layer_type == LinkLayerType::Ether),
                 is_loopback: link.header.flags.contains(LinkFlags::Loopback),
                 ips,
+                xdp_program: xdp.flatten(),
             })
         };
         Ok(links.iter().filter_map(describe).collect())

@@ -301,15 +301,9 @@ impl Transport for Shm {
     fn read(&mut self, peer: Rank, address: u64, into: &mut [u8]) -> io::Result<()> {
         let inbound =
             self.peers[peer.index()].inbound.as_ref().ok_or(io::ErrorKind::NotConnected)?;
-        let local = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
-        let remote = libc::iovec { iov_base: address as *mut _, iov_len: into.len() };
-        // SAFETY: the kernel writes only to `into`, and checks the remote range.
-        let read = unsafe { libc::process_vm_readv(inbound.pid, &local, 1, &remote, 1, 0) };
-        if read < 0 {
-            return Err(io::Error::last_os_error());
-        }
+        unix::read_process(inbound.pid, address, into)?;
         // Had the peer died or run another program, its pid could name other memory by now.
-        if read as usize != into.len() || socket::has_hung_up(&inbound.socket) {
+        if socket::has_hung_up(&inbound.socket) {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         Ok(())

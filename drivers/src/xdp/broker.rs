@@ -134,6 +134,12 @@ fn queue_count(interface: &Interface) -> u32 {
 }
 
 impl Broker {
+    /// Does all of a grant that leaves `interface` untouched, and returns its number of queues.
+    pub fn rehearse(interface: &Interface) -> io::Result<u32> {
+        socket::Unbound::open(interface.mtu)?;
+        Redirect::load().map(|_| queue_count(interface))
+    }
+
     /// Binds a free queue of the interface called `name`, and redirects to it the packets for the
     /// port of `udp`. It may block for two seconds while queues are busy.
     pub fn grant(

@@ -222,8 +222,8 @@ fn change(map: &OwnedFd, queue: u32, value: Option<&[u8]>) -> io::Result<()> {
 }
 
 impl Redirect {
-    /// Attaches the program, which the kernel refuses where there is another.
-    pub fn attach(interface: u32, is_native: bool) -> io::Result<Self> {
+    /// Makes the two maps, and loads the program that reads them.
+    pub fn load() -> io::Result<[OwnedFd; 3]> {
         let map = |kind, value_bytes: usize| {
             // SAFETY: no addresses. The fields: type, key size, value size, entries.
             unsafe { bpf_object(MAP_CREATE, &[[kind, 4, value_bytes as u32, QUEUES].as_bytes()]) }
@@ -244,6 +244,12 @@ impl Redirect {
         ];
         // SAFETY: `code` and `licence` outlive the call.
         let program = unsafe { bpf_object(PROG_LOAD, &fields) }.doing("loading the XDP program")?;
+        Ok([targets, sockets, program])
+    }
+
+    /// Attaches the program, which the kernel refuses where there is another.
+    pub fn attach(interface: u32, is_native: bool) -> io::Result<Self> {
+        let [targets, sockets, program] = Self::load()?;
         let mode = if is_native { XDP_FLAGS_DRV_MODE } else { XDP_FLAGS_SKB_MODE };
         let fields = [program.as_raw_fd() as u32, interface, ATTACH_XDP, mode];
         // SAFETY: no addresses.
