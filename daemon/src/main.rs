@@ -1,54 +1,5 @@
 //! The `unisono` command.
 
-mod agent;
-mod channel;
-mod daemon;
-mod node;
-mod run;
-mod status;
-
-use clap::{Parser, Subcommand};
-
-/// The exit status when Unisono itself fails, as against a rank. `ssh` uses the same.
-const OWN_FAILURE: i32 = 255;
-
-#[derive(Parser)]
-#[command(name = "unisono", version, about = "Kernel-bypass messaging for Linux")]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Run a program as the ranks of a job, on this host or several
-    Run(run::Options),
-    /// Serve this host's ranks: kernel bypass without privilege, named jobs, status and metrics
-    Daemon(daemon::Options),
-    /// Show the nodes, the jobs, and what each rank is doing
-    Status(status::Options),
-    /// Serve one host for `unisono run`, over standard input and output
-    #[command(hide = true)]
-    Agent {
-        /// Report the NICs along with the CPUs
-        #[arg(long)]
-        nics: bool,
-    },
-}
-
-#[tokio::main(flavor = "current_thread")]
-async fn main() {
-    let result = match Cli::parse().command {
-        Command::Run(options) => run::run(options).await,
-        Command::Daemon(options) => daemon::run(options).await.map(|()| 0),
-        Command::Status(options) => status::run(&options).map(|()| 0),
-        Command::Agent { nics } => agent::serve(nics).await.map(|()| 0),
-    };
-    let status = result.unwrap_or_else(|error| {
-        use std::io::Write;
-        let _ = writeln!(std::io::stderr(), "unisono: {error:#}");
-        OWN_FAILURE
-    });
-    // Returning would wait for the threads that are blocked on standard input.
-    std::process::exit(status)
+fn main() {
+    unisono_daemon::main()
 }

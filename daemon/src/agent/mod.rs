@@ -7,6 +7,8 @@ mod streams;
 mod topology;
 mod uplink;
 
+pub use process::descriptors_for;
+
 use crate::channel::{Reader, Writer};
 use anyhow::{Context, Result, bail};
 use members::Members;

@@ -22,12 +22,17 @@ pub struct Started {
     pub lifeline: OwnedFd,
 }
 
+/// How many descriptors the agent, or one of its ranks, may need.
+pub fn descriptors_for(ranks_on_host: usize) -> u64 {
+    512 + 6 * ranks_on_host as u64
+}
+
 /// Makes this process the parent of every orphan below it, and lets it and its ranks hold a few
 /// descriptors for each rank of the host.
 pub fn prepare(ranks_on_host: usize) -> io::Result<()> {
     process::set_child_subreaper(Some(process::getpid()))?;
     let mut limit = process::getrlimit(Resource::Nofile);
-    let wanted = (512 + 6 * ranks_on_host as u64).min(limit.maximum.unwrap_or(u64::MAX));
+    let wanted = descriptors_for(ranks_on_host).min(limit.maximum.unwrap_or(u64::MAX));
     limit.current = limit.current.map(|current| current.max(wanted));
     Ok(process::setrlimit(Resource::Nofile, limit)?)
 }

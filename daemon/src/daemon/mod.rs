@@ -1,8 +1,8 @@
 //! `unisono daemon`: the node server for every user of a host, with named jobs and a cluster.
 
-mod cluster;
-mod config;
-mod key;
+pub mod cluster;
+pub mod config;
+pub mod key;
 mod names;
 mod scrape;
 mod socket;

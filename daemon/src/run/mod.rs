@@ -2,7 +2,7 @@
 
 mod console;
 mod host;
-mod host_list;
+pub mod host_list;
 mod options;
 mod placement;
 mod verdict;

@@ -1,5 +1,6 @@
 //! Which CPUs each rank gets, given what the agents report of their hosts.
 
+use crate::ranges::ranges;
 use anyhow::{Context, Result, bail, ensure};
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
@@ -232,16 +233,6 @@ impl Policy<'_> {
 /// As `rank 3` or `ranks 0-3`.
 fn counted(noun: &str, numbers: Vec<usize>) -> String {
     format!("{noun}{} {}", if numbers.len() == 1 { "" } else { "s" }, ranges(numbers))
-}
-
-/// Numbers as `0-3,8`.
-fn ranges(numbers: impl IntoIterator<Item = usize>) -> String {
-    let numbers: Vec<_> = numbers.into_iter().collect();
-    let runs = numbers.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
-    runs.collect::<Vec<_>>().join(",")
 }
 
 #[cfg(test)]

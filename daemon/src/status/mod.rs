@@ -136,6 +136,13 @@ fn answer(mut line: Line, deadline: Instant) -> Result<Vec<NodeStatus>> {
     }
 }
 
+/// What the daemon at `path` knows.
+pub fn ask_daemon(path: &std::path::Path) -> Result<Vec<NodeStatus>> {
+    let mut line = Line::to_daemon(path)?;
+    line.send(&FromRank::AskStatus);
+    answer(line, Instant::now() + PATIENCE)
+}
+
 /// This node, and then the others.
 fn survey(daemon: Option<&PathBuf>) -> Result<Vec<NodeStatus>> {
     let deadline = Instant::now() + PATIENCE;

@@ -1,6 +1,7 @@
 //! The status, for people.
 
 use super::{JobView, RankView, View, printable};
+use crate::ranges::ranges;
 use comfy_table::Table;
 use std::collections::BTreeMap;
 use unisono_uapi::status::{Activity, Health, Operation, Presence, Report, Stage};
@@ -11,15 +12,6 @@ fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; 
     table.add_rows(rows.map(|row| row.map(|cell| printable(&cell))));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt() + "\n"
-}
-
-/// Sorted numbers as `0-3,7`.
-fn ranges(numbers: &[u32]) -> String {
-    let range = |run: &[u32]| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    };
-    numbers.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(range).collect::<Vec<_>>().join(",")
 }
 
 /// Peers, grouped by the way to them.
@@ -35,7 +27,7 @@ fn lanes(report: &Report) -> String {
     }
     let group = |(way, mut ranks): (String, Vec<u32>)| {
         ranks.sort_unstable();
-        format!("{way}:{}", ranges(&ranks))
+        format!("{way}:{}", ranges(ranks))
     };
     by_way.into_iter().map(group).collect::<Vec<_>>().join(" ")
 }
@@ -92,7 +84,7 @@ fn job(job: &JobView) -> String {
         }
     }
     for (why, ranks) in by_reason {
-        text += &format!("no xdp for rank {}: {}\n", ranges(&ranks), printable(why));
+        text += &format!("no xdp for rank {}: {}\n", ranges(ranks), printable(why));
     }
     text
 }

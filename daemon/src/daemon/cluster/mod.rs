@@ -3,7 +3,7 @@
 mod callers;
 mod link;
 mod members;
-mod wire;
+pub mod wire;
 
 use super::config::ClusterConfig;
 use super::key::ClusterKey;

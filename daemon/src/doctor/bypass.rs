@@ -1,0 +1,117 @@
+//! The two ways to AF_XDP: the daemon, and this user's own privilege.
+
+use super::{Lack, Outcome};
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, UdpSocket};
+use std::os::fd::AsFd;
+use unisono::Settings;
+use unisono_drivers::net::{Interface, Netlink};
+use unisono_drivers::xdp::Broker;
+use unisono_uapi::net::QueueTerms;
+use unisono_uapi::status::Health;
+
+const FALLBACK: &str = "ranks use udp here";
+
+pub fn daemon(settings: &Settings) -> Outcome {
+    const EFFECT: &str = "there are no named jobs, and only privileged users get AF_XDP";
+    let Some(path) = &settings.daemon else {
+        return Err(Lack::new("the `daemon` setting is off", EFFECT, "unset UNISONO_DAEMON"));
+    };
+    let nodes = crate::status::ask_daemon(path).map_err(|error| {
+        let fix = match error.downcast_ref().map(io::Error::kind) {
+            Some(ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
+                "as root, `systemctl enable --now unisono`; in a container, mount its socket"
+            }
+            Some(ErrorKind::PermissionDenied) => "give this user access to the socket's directory",
+            _ => "see the daemon's log, `journalctl -u unisono`",
+        };
+        Lack::new(format_args!("{}: {error:#}", path.display()), EFFECT, fix)
+    })?;
+    let up = nodes.iter().filter(|node| node.health == Health::Up).count();
+    Ok(format!("{} answers, with {up} of {} nodes up", path.display(), nodes.len()))
+}
+
+/// The outcome for each interface that a job could use, and for each in `to_attach`.
+pub fn interfaces(
+    settings: &Settings,
+    to_attach: &[String],
+    has_daemon: bool,
+) -> Vec<(String, Outcome)> {
+    let all = match Netlink::open().and_then(|netlink| netlink.interfaces()) {
+        Ok(all) => all,
+        Err(error) => {
+            let lack = Lack::new(error, "jobs stay on one host", "allow netlink route sockets");
+            return vec![(to_attach.first().cloned().unwrap_or_default(), Err(lack))];
+        }
+    };
+    let down = || {
+        let fix = "see `ip address`";
+        Err(Lack::new("no such interface is up with an address", "jobs cannot use it", fix))
+    };
+    let is_listed = |it: &&Interface| !it.is_loopback || to_attach.contains(&it.name);
+    let check = |it: &Interface| {
+        let outcome = check(it, to_attach.contains(&it.name), settings, has_daemon);
+        (it.name.clone(), outcome)
+    };
+    let missing = to_attach.iter().filter(|name| all.iter().all(|it| it.name != **name));
+    let mut outcomes: Vec<_> = all.iter().filter(is_listed).map(check).collect();
+    outcomes.extend(missing.map(|name| (name.clone(), down())));
+    if outcomes.is_empty() {
+        let why = "only loopback is up with an address";
+        outcomes.push((
+            String::new(),
+            Err(Lack::new(why, "jobs stay on one host", "see `ip address`")),
+        ));
+    }
+    outcomes
+}
+
+fn check(
+    interface: &Interface,
+    may_attach: bool,
+    settings: &Settings,
+    has_daemon: bool,
+) -> Outcome {
+    let name = &interface.name;
+    if interface.mac.is_none() {
+        let fix = "choose an Ethernet interface with --interface";
+        return Err(Lack::new("it is not an Ethernet device", FALLBACK, fix));
+    }
+    let queues = Broker::rehearse(interface).map_err(|error| {
+        let fix = match error.kind() {
+            ErrorKind::PermissionDenied if has_daemon => "join the daemon's `xdp-group`",
+            ErrorKind::PermissionDenied => {
+                "start the daemon and join its `xdp-group`, or run as root with bpf(2) allowed"
+            }
+            _ if error.to_string().contains("ulimit") => "raise `ulimit -l`",
+            _ => "use a kernel with CONFIG_XDP_SOCKETS, and allow AF_XDP in the seccomp profile",
+        };
+        Lack::new(error, FALLBACK, fix)
+    })?;
+    if let Some(id) = interface.xdp_program {
+        let fix = format_args!("if it is no running job's, see `bpftool prog show id {id}`");
+        return Err(Lack::new(format_args!("it has XDP program {id} already"), FALLBACK, fix));
+    }
+    if !may_attach {
+        return Ok(format!(
+            "a socket and the program loaded; queues: {queues}; `--attach {name}` tries the rest"
+        ));
+    }
+    let terms = bind_queue(name, settings).map_err(|error| {
+        Lack::new(error, FALLBACK, format_args!("see `ethtool -l {name}` and `dmesg`"))
+    })?;
+    Ok(describe(&terms))
+}
+
+fn bind_queue(name: &str, settings: &Settings) -> io::Result<QueueTerms> {
+    let port = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+    // A mode that may reset the NIC is for the interfaces that the settings name.
+    let is_named = settings.interfaces.iter().any(|it| it == name);
+    let options = if is_named { settings.xdp_options() } else { Default::default() };
+    Ok(Broker::default().grant(name, &options, port.as_fd())?.1.terms)
+}
+
+fn describe(QueueTerms { queue, mode, shortfalls, .. }: &QueueTerms) -> String {
+    let shortfalls: String = shortfalls.iter().map(|it| format!("; {it}")).collect();
+    format!("queue {queue} was bound in {mode} mode{shortfalls}")
+}
