@@ -9,6 +9,7 @@ mod lanes;
 mod launcher;
 mod network;
 mod nodes;
+mod progress;
 mod scale;
 mod ssh;
 mod status;
