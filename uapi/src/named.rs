@@ -4,6 +4,7 @@ use crate::Rank;
 use crate::control::{Card, Departure, JobKey};
 use crate::status::Place;
 use serde::{Deserialize, Serialize};
+use std::ops::Range;
 
 /// The variable that names the job for `init` to join.
 pub const JOB_VARIABLE: &str = "UNISONO_JOB";
@@ -17,8 +18,8 @@ pub struct Application {
     pub name: String,
     /// Its number of ranks, on which all of them must agree.
     pub size: u32,
-    /// The rank wanted, or `None` for the first that is free.
-    pub rank: Option<Rank>,
+    /// The ranks that would do. The first that is free is given.
+    pub ranks: Range<u32>,
     /// That of the card to come.
     pub incarnation: u64,
 }

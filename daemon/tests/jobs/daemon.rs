@@ -10,8 +10,8 @@ use unisono_uapi::named::Application;
 use unisono_uapi::status::Place;
 
 fn apply(name: &str, size: u32, rank: Option<u32>) -> FromRank {
-    let (rank, incarnation) = (rank.map(Rank), fastrand::u64(..));
-    FromRank::Apply(Application { name: name.into(), size, rank, incarnation })
+    let (ranks, incarnation) = (rank.map_or(0..size, |rank| rank..rank + 1), fastrand::u64(..));
+    FromRank::Apply(Application { name: name.into(), size, ranks, incarnation })
 }
 
 #[test]

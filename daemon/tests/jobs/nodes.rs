@@ -27,7 +27,7 @@ pub fn write_private(path: &Path, text: &str) {
 }
 
 pub struct Daemon {
-    host: Option<u32>,
+    pub host: Option<u32>,
     pub directory: tempfile::TempDir,
     pub socket: PathBuf,
     process: Option<Child>,

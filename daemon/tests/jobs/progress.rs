@@ -17,7 +17,8 @@ fn the_progress_thread_keeps_off_the_ranks_cpu_and_hands_transfers_back_intact()
             assert!(endpoint.wait(receive)?.1 == payload(round, len));
             endpoint.wait(send)?;
         }
-        let mut threads = std::fs::read_dir("/proc/self/task").unwrap().map(|it| it.unwrap().path());
+        let mut threads =
+            std::fs::read_dir("/proc/self/task").unwrap().map(|it| it.unwrap().path());
         let name = |thread: &PathBuf| std::fs::read_to_string(thread.join("comm")).unwrap();
         let keeper = threads.find(|thread| name(thread) == "unisono-keeper\n").unwrap();
         let keeper = Pid::from_raw(keeper.file_name().unwrap().to_str().unwrap().parse().unwrap());

@@ -55,15 +55,13 @@ pub struct Seated {
     unsent: Vec<u8>,
 }
 
-fn check_place(size: u32, rank: Option<Rank>) -> Result<(), Refusal> {
-    match rank {
-        _ if !(1..=MAX_RANKS).contains(&size) => {
-            Err(Reason::Job.because(format_args!("a job has 1 to {MAX_RANKS} ranks, not {size}")))
-        }
-        Some(rank) if rank.0 >= size => {
-            Err(Reason::Job.because(format_args!("a job of {size} ranks has no rank {rank}")))
-        }
-        _ => Ok(()),
+fn check_size(size: u32, highest: Rank) -> Result<(), Refusal> {
+    if !(1..=MAX_RANKS).contains(&size) {
+        Err(Reason::Job.because(format_args!("a job has 1 to {MAX_RANKS} ranks, not {size}")))
+    } else if highest.0 >= size {
+        Err(Reason::Job.because(format_args!("a job of {size} ranks has no rank {highest}")))
+    } else {
+        Ok(())
     }
 }
 
@@ -141,10 +139,13 @@ impl Roster for Names {
     ) -> Result<Member, Refusal> {
         match request {
             FromRank::Visit(place) => {
-                check_place(place.size, Some(place.rank)).map(|()| Member::Visitor(place))
+                check_size(place.size, place.rank).map(|()| Member::Visitor(place))
             }
             FromRank::Apply(application) => {
-                check_place(application.size, application.rank)?;
+                let highest = application.ranks.clone().next_back();
+                check_size(application.size, Rank(highest.unwrap_or(0)))?;
+                highest
+                    .ok_or_else(|| Reason::Job.because("it asked for an empty range of ranks"))?;
                 let job = job_name(client, &application.name)?;
                 let ticket = self.apply(&job, &application).await?;
                 let key = self.key().map(|key| key.job_key(&job, ticket.size));
@@ -152,7 +153,7 @@ impl Roster for Names {
                 Ok(self.seated(job, ticket))
             }
             FromRank::Resume(name, ticket) => {
-                check_place(ticket.size, Some(ticket.rank))?;
+                check_size(ticket.size, ticket.rank)?;
                 let job = job_name(client, &name)?;
                 if ticket.job != ClusterKey::job_number(self.key(), &job, ticket.size) {
                     return Err(Reason::Replaced.because(

@@ -96,7 +96,7 @@ impl Registry {
         application: &Application,
         now_ms: u64,
     ) -> Result<Ticket, Refusal> {
-        let &Application { ref name, size, rank, incarnation } = application;
+        let &Application { ref name, size, ref ranks, incarnation } = application;
         let refuse = |why: String| Reason::Job.because(why);
         let live = || self.seats(job).map(|(seat, _)| seat).filter(|seat| is_live(seat));
         if live().next().is_none() && self.is_another_users(job) {
@@ -107,17 +107,13 @@ impl Registry {
             return Err(refuse(format!("the job {name:?} has {other} ranks, not {size}")));
         }
         let taken: HashSet<_> = live().map(|seat| seat.ticket.rank).collect();
-        let rank = match rank {
-            Some(rank) if taken.contains(&rank) => {
-                return Err(refuse(format!(
-                    "another process holds rank {rank} of the job {name:?}"
-                )));
-            }
-            Some(rank) => rank,
-            None => (0..size)
-                .map(Rank)
-                .find(|rank| !taken.contains(rank))
-                .ok_or_else(|| refuse(format!("all {size} ranks of the job {name:?} are taken")))?,
+        let Some(rank) = ranks.clone().map(Rank).find(|rank| !taken.contains(rank)) else {
+            return Err(refuse(match (ranks.start, ranks.end - 1) {
+                (first, last) if first < last => {
+                    format!("ranks {first} to {last} of the job {name:?} are all taken")
+                }
+                (only, _) => format!("another process holds rank {only} of the job {name:?}"),
+            }));
         };
         // The clock orders it after holders that are forgotten, and the rest is against skew.
         let later = self.seats(job).map(|(seat, _)| seat.ticket.epoch.saturating_add(1));

@@ -9,7 +9,8 @@ fn address(node: usize) -> SocketAddr {
 }
 
 fn application(size: u32, rank: Option<u32>, incarnation: u64) -> Application {
-    Application { name: "job".into(), size, rank: rank.map(Rank), incarnation }
+    let ranks = rank.map_or(0..size, |rank| rank..rank + 1);
+    Application { name: "job".into(), size, ranks, incarnation }
 }
 
 impl Registry {
