@@ -213,7 +213,8 @@ impl Shm {
         if (letter.version, letter.kind, letter.id.get()) == (WIRE_VERSION, LETTER_RING, self.job)
             && peer.index() < self.peers.len()
         {
-            self.unannounced.insert(peer, Ring { letter, file, socket });
+            self.unannounced
+                .insert((peer, letter.incarnation.get()), Ring { letter, file, socket });
             self.admit(peer);
         }
     }
@@ -227,11 +228,9 @@ impl Shm {
     /// Starts to read `peer`'s ring, if both it and the news of that incarnation have come.
     fn admit(&mut self, peer: Rank) {
         let entry = &self.peers[peer.index()];
-        let sender = self.unannounced.get(&peer).map(|ring| ring.letter.incarnation.get());
-        if sender != entry.name || entry.inbound.is_some() {
-            return;
-        }
-        let Some(Ring { letter, file, socket }) = self.unannounced.remove(&peer) else { return };
+        let awaited = entry.name.filter(|_| entry.inbound.is_none());
+        let ring = awaited.and_then(|incarnation| self.unannounced.remove(&(peer, incarnation)));
+        let Some(Ring { letter, file, socket }) = ring else { return };
         match self.make_inbound(peer, &letter, &file, socket) {
             Ok(inbound) => {
                 self.peers[peer.index()].inbound = Some(Box::new(inbound));

@@ -63,7 +63,7 @@ pub struct Shm {
     /// Accepted connections whose first letter has not come yet.
     strangers: HashMap<RawFd, OwnedFd>,
     /// Rings that came before the news of their senders.
-    unannounced: HashMap<Rank, contact::Ring>,
+    unannounced: HashMap<(Rank, u64), contact::Ring>,
     /// Losses that `attend` has yet to report.
     losses: Vec<(Rank, Loss)>,
     /// A letter found the kernel's queues full, and no descriptor tells when they drain.
