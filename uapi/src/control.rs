@@ -3,7 +3,7 @@
 //! A message is a version byte, a 32-bit length, and that many bytes of postcard.
 
 use crate::named::{Admission, Application, PeerNews, Ticket};
-use crate::net::NetCard;
+use crate::net::{NetCard, QueueTerms, XdpMode};
 use crate::status::{NodeStatus, Place, Report};
 use crate::{Rank, WIRE_VERSION};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -95,6 +95,11 @@ pub enum FromRank {
     AskStatus,
     /// The answer to [`ToRank::AskReport`].
     Report(Report),
+    /// Asks for a queue of this interface. A daemon goes by its operator's mode, not this one.
+    /// Answered by [`ToRank::AskSocket`] or [`ToRank::NoQueue`].
+    WantQueue(String, XdpMode),
+    /// Comes with the rank's UDP socket. Answered by [`ToRank::Queue`] or [`ToRank::NoQueue`].
+    Socket,
 }
 
 /// From an agent or daemon to a rank.
@@ -118,6 +123,12 @@ pub enum ToRank {
     AskReport,
     /// This node, and then every other that it knows.
     Status(Vec<NodeStatus>),
+    /// The rank may have a queue, and is to prove which port is its own.
+    AskSocket,
+    /// Comes with an AF_XDP socket and its frames, which serve as long as the connection lasts.
+    Queue(QueueTerms),
+    /// Why the rank gets no queue.
+    NoQueue(String),
 }
 
 /// Why a control stream cannot be read.

@@ -1,5 +1,6 @@
 //! What ranks and nodes say of themselves. `unisono status --json` shows these fields by name.
 
+use crate::net::QueueTerms;
 use crate::{Context, Rank, Tag};
 use serde::{Deserialize, Serialize};
 use std::net::SocketAddr;
@@ -91,6 +92,8 @@ pub struct PeerReport {
     pub lanes: Vec<String>,
     /// Segments sent to it again.
     pub retransmits: u64,
+    /// The datagrams' smoothed round trip, or 0 if not measured.
+    pub round_trip_ns: u64,
 }
 
 /// A rank's datagrams.
@@ -121,6 +124,8 @@ pub struct Report {
     pub peers: Vec<PeerReport>,
     /// Its datagrams.
     pub packets: Packets,
+    /// Its AF_XDP queue.
+    pub queue: Option<QueueTerms>,
     /// Why it has no AF_XDP socket, if it wants one.
     pub without_xdp: Option<String>,
 }
@@ -134,6 +139,7 @@ impl Report {
             operations_unlisted: 0,
             peers: Vec::new(),
             packets: Packets::default(),
+            queue: None,
             without_xdp: None,
         }
     }

@@ -14,8 +14,8 @@
 //! # Ok(()) });
 //! ```
 //!
-//! A program calls [`init`] for its [`Endpoint`], and is started by `unisono run`. Tests start
-//! their ranks with [`testing::run`].
+//! A program calls [`init`] for its [`Endpoint`], and is started by `unisono run`. A service
+//! joins a [`NamedJob`]. Tests start their ranks with [`testing::run`].
 
 mod address;
 mod endpoint;
@@ -37,12 +37,15 @@ pub use endpoint::{
     SendStorage, Storage,
 };
 pub use error::{Error, Failed, Gone, Result};
+pub use job::NamedJob;
 pub use settings::{Driver, Settings};
 pub use unisono_uapi::net::LaneReport;
+pub use unisono_uapi::status::Presence;
 pub use unisono_uapi::{Context, Rank, Tag};
 
 /// Joins the job that `unisono run` started, and returns once every rank has. A program started
-/// by itself is the only rank of its own job.
+/// by itself joins the [`NamedJob`] that `UNISONO_JOB`, `UNISONO_SIZE` and perhaps `UNISONO_RANK`
+/// describe, or else is the only rank of its own job.
 pub fn init() -> Result<Endpoint> {
     init_with(&Settings::from_environment()?)
 }

@@ -1,7 +1,9 @@
 //! The ranks that an agent has started, as the roster of its node.
 
 use crate::channel::Writer;
-use crate::node::{self, Client, Connection, Node, Policy, Quota, Reason, Refusal, Roster, lock};
+use crate::node::{
+    self, Client, Connection, Node, Policy, Quota, Reason, Refusal, Roster, Terms, lock,
+};
 use rustix::net::Shutdown;
 use std::collections::HashMap;
 use std::io;
@@ -49,7 +51,7 @@ impl Members {
 
     pub async fn accept_from(self: Arc<Self>, listener: OwnedFd) -> io::Result<()> {
         let identity = NodeStatus::bare(node::host_name(), None, Health::NoDaemon);
-        let policy = Policy { serves_all_users: false, quota: Quota::UNLIMITED };
+        let policy = Policy { serves_all_users: false, quota: Quota::UNLIMITED, xdp: Terms::Ranks };
         Node::new(identity, policy).serve(listener, self).await
     }
 

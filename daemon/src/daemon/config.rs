@@ -1,7 +1,7 @@
 //! The daemon's TOML file. Each value is checked as it is read, so that an error names its line.
 
 use super::key::ClusterKey;
-use crate::node::{self, Quota};
+use crate::node::{self, Quota, Terms};
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -10,20 +10,22 @@ use std::net::{IpAddr, SocketAddr};
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use toml::Spanned;
+use unisono_drivers::xdp;
 use unisono_uapi::cluster::DEFAULT_PORT;
 use unisono_uapi::control::DAEMON_SOCKET;
+use unisono_uapi::net::XdpMode;
 
 #[derive(Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Config {
     pub name: NodeName,
     pub socket: SocketPath,
-    pub xdp_group: Option<Group>,
+    xdp_group: Option<Group>,
     pub metrics: Option<Spanned<SocketAddr>>,
     pub quota: Quota,
     pub cluster: Option<ClusterConfig>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub interface: BTreeMap<InterfaceName, InterfaceConfig>,
+    interface: BTreeMap<InterfaceName, InterfaceConfig>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -39,12 +41,24 @@ pub struct ClusterConfig {
 
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-pub struct InterfaceConfig {
-    pub native: bool,
-    pub zero_copy: bool,
-    pub busy_poll: bool,
-    pub steer: bool,
-    pub queues: Option<Vec<u32>>,
+struct InterfaceConfig {
+    native: bool,
+    zero_copy: bool,
+    busy_poll: bool,
+    steer: bool,
+    queues: Option<Queues>,
+}
+
+impl InterfaceConfig {
+    fn options(&self) -> xdp::Options {
+        let mode = match (self.zero_copy, self.native) {
+            (true, _) => XdpMode::ZeroCopy,
+            (false, true) => XdpMode::Native,
+            (false, false) => XdpMode::Generic,
+        };
+        let queues = self.queues.clone().map_or(Vec::new(), |queues| queues.0);
+        xdp::Options { mode, busy_poll: self.busy_poll, steer: self.steer, queues }
+    }
 }
 
 fn default_port() -> NonZero<u16> {
@@ -113,6 +127,13 @@ checked!(
     "give the one address at which other nodes reach this one, or leave it out"
 );
 
+checked!(
+    Queues(Vec<u32>),
+    "Vec<u32>",
+    |queues| !queues.is_empty(),
+    "list at least one queue, or leave the list out for all"
+);
+
 /// A group of users, by name or by number.
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(try_from = "toml::Value", into = "String")]
@@ -178,6 +199,12 @@ impl From<Seed> for String {
 }
 
 impl Config {
+    pub fn xdp_terms(&self) -> Terms {
+        let interfaces = self.interface.iter().map(|(name, it)| (name.0.clone(), it.options()));
+        let group = self.xdp_group.clone().map(|group| (group.name, group.gid));
+        Terms::Operator { group, interfaces: interfaces.collect() }
+    }
+
     /// The configuration in a file, and the key that it names.
     pub fn read(path: &Path) -> Result<(Self, Option<ClusterKey>)> {
         let text = std::fs::read_to_string(path).with_context(|| path.display().to_string())?;

@@ -61,7 +61,7 @@ pub async fn run(options: Options) -> Result<()> {
         None => None,
     };
     let address = for_daemons.as_ref().map(TcpListener::local_addr).transpose()?;
-    let policy = Policy { serves_all_users: true, quota: config.quota };
+    let policy = Policy { serves_all_users: true, quota: config.quota, xdp: config.xdp_terms() };
     let node = Node::new(NodeStatus::bare(config.name.0, address, Health::Up), policy);
     if let Some(address) = config.metrics.map(toml::Spanned::into_inner) {
         let listener = TcpListener::bind(address).await;
@@ -80,10 +80,11 @@ pub async fn run(options: Options) -> Result<()> {
     // Without systemd there is nobody to tell.
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     tokio::select! {
-        failed = node.serve(for_ranks, names.clone()) => failed?,
+        failed = node.clone().serve(for_ranks, names.clone()) => failed?,
         () = names.tidy() => {}
         _ = terminated.recv() => {}
         _ = interrupted.recv() => {}
     }
+    node.wind_down().await;
     Ok(())
 }

@@ -42,6 +42,7 @@ impl Claim {
     /// Anybody may connect. What they may do depends on who they are.
     pub fn listen(&self) -> std::io::Result<OwnedFd> {
         let listener = UnixListener::bind(&self.path)?;
+        crate::node::take_descriptors(&listener, false);
         fs::set_permissions(&self.path, Permissions::from_mode(0o666))?;
         listener.set_nonblocking(true)?;
         Ok(listener.into())

@@ -6,6 +6,9 @@ use std::{fmt, io};
 /// The most groups that a process can have.
 const MOST_GROUPS: usize = 1 << 16;
 
+/// From asm-generic/socket.h.
+const SO_PASSRIGHTS: libc::c_int = 83;
+
 /// A client, as it was when it connected.
 pub struct Client {
     pub uid: u32,
@@ -33,6 +36,18 @@ fn words(socket: impl AsFd, option: libc::c_int, most: usize) -> io::Result<Vec<
 pub fn network_of(socket: impl AsFd) -> Option<u64> {
     let [low, high] = words(socket, libc::SO_NETNS_COOKIE, 2).ok()?[..] else { return None };
     Some(u64::from(high) << 32 | u64::from(low))
+}
+
+/// Says whether descriptors may be sent to `socket`, or to those that it accepts. Closing one can
+/// block for as long as its sender likes, so they are taken only from those who may have a queue.
+/// Before Linux 6.16 anybody can send them.
+pub fn take_descriptors(socket: impl AsFd, is_allowed: bool) {
+    let value = libc::c_int::from(is_allowed);
+    let (fd, len) = (socket.as_fd().as_raw_fd(), size_of_val(&value) as libc::socklen_t);
+    // SAFETY: `len` is the size of `value`.
+    unsafe {
+        libc::setsockopt(fd, libc::SOL_SOCKET, SO_PASSRIGHTS, (&raw const value).cast(), len)
+    };
 }
 
 impl Client {

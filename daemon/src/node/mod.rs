@@ -6,21 +6,24 @@
 mod census;
 mod client;
 mod connection;
+mod lender;
 mod quota;
 mod refusal;
 mod session;
 
-pub use client::Client;
+pub use client::{Client, take_descriptors};
 pub use connection::Connection;
+pub use lender::Terms;
 pub use quota::Quota;
 pub use refusal::{Reason, Refusal, Refusals, log};
 
 use census::Census;
+use lender::Lender;
 use quota::Accounts;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio::net::UnixListener;
 use tokio::task::JoinSet;
 use unisono_uapi::control::{Departure, FromRank, ToRank};
@@ -28,6 +31,7 @@ use unisono_uapi::status::{Health, NodeStatus, Place};
 
 /// How long a listener rests when the process is out of descriptors or memory.
 pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+const WIND_DOWN_PATIENCE: Duration = Duration::from_secs(5);
 
 /// The jobs that a node's ranks can join.
 pub trait Roster: Send + Sync + 'static {
@@ -66,6 +70,7 @@ pub struct Policy {
     /// Whether users other than this process's own may call.
     pub serves_all_users: bool,
     pub quota: Quota,
+    pub xdp: Terms,
 }
 
 pub struct Node {
@@ -74,6 +79,7 @@ pub struct Node {
     policy: Policy,
     accounts: Accounts,
     census: Census,
+    lender: Lender,
     pub refusals: Refusals,
 }
 
@@ -94,6 +100,7 @@ impl Node {
             accounts: Accounts::new(policy.quota),
             policy,
             census: Census::default(),
+            lender: Lender::default(),
         })
     }
 
@@ -133,6 +140,15 @@ impl Node {
                 }
             }
             while sessions.try_join_next().is_some() {}
+        }
+    }
+
+    /// Once serving has stopped, waits for the queues to come back. The kernel would see to all
+    /// but their steering rules.
+    pub async fn wind_down(&self) {
+        let deadline = Instant::now() + WIND_DOWN_PATIENCE;
+        while self.accounts.queues_lent() > 0 && Instant::now() < deadline {
+            tokio::time::sleep(Duration::from_millis(5)).await;
         }
     }
 

@@ -53,7 +53,7 @@ impl Bucket {
 }
 
 /// One of the things that a quota counts, given back when dropped.
-pub struct Charge(#[expect(dead_code)] Arc<()>);
+pub struct Charge(#[expect(dead_code, reason = "it is held to be counted")] Arc<()>);
 
 /// Counts its charges.
 #[derive(Default)]
@@ -93,7 +93,9 @@ impl Accounts {
     fn with<R>(&self, uid: u32, work: impl FnOnce(&mut Account) -> R) -> R {
         let (mut by_user, now) = (lock(&self.by_user), Instant::now());
         if !by_user.contains_key(&uid) {
-            by_user.retain(|_, it| it.connections.count() > 0 || it.arrivals.full_at > now);
+            by_user.retain(|_, it| {
+                it.connections.count() + it.queues.count() > 0 || it.arrivals.full_at > now
+            });
         }
         let rate = (self.quota.connections.saturating_mul(2).max(256), CONNECTIONS_PER_SECOND);
         work(by_user.entry(uid).or_insert_with(|| Account {

@@ -1,12 +1,16 @@
 //! One client's conversation with the node, from its first message to its last.
 
 use super::census::Inquiry;
+use super::client::take_descriptors;
 use super::connection::{Event, PATIENCE};
+use super::lender::{Loan, Outcome, Request};
 use super::quota::Bucket;
 use super::{Client, Connection, Member, Node, Reason, Refusal, Roster};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
-use unisono_uapi::control::{Departure, FromRank, ToRank};
+use unisono_drivers::xdp::Grant;
+use unisono_uapi::control::{self, Departure, FromRank, ToRank};
 use unisono_uapi::status::{RankStatus, Report};
 
 /// Messages that a rank may send unasked: at once, and then each second.
@@ -30,6 +34,30 @@ impl Inquiries {
 
     fn answer(&mut self, report: &Report) {
         std::mem::take(self).waiting.into_iter().for_each(|it| drop(it.send(report.clone())));
+    }
+}
+
+/// Where a rank stands with AF_XDP. It has one queue at most.
+enum Borrowing {
+    Nothing,
+    Allowed(Request),
+    Pending(Outcome),
+    Lent(#[expect(dead_code, reason = "it is held to be dropped")] Loan),
+}
+
+impl Borrowing {
+    /// Waits for a pending grant, and passes it on. Cancelling it loses nothing.
+    async fn conclude(&mut self) -> (ToRank, Vec<OwnedFd>) {
+        let Self::Pending(outcome) = self else { return std::future::pending().await };
+        let answer;
+        (*self, answer) = match outcome.await {
+            Ok(Ok((loan, Grant { socket, frames, terms }))) => {
+                (Self::Lent(loan), (ToRank::Queue(terms), vec![socket, frames]))
+            }
+            Ok(Err(error)) => (Self::Nothing, (ToRank::NoQueue(error.to_string()), Vec::new())),
+            Err(_) => (Self::Nothing, (ToRank::NoQueue("no thread is left".into()), Vec::new())),
+        };
+        answer
     }
 }
 
@@ -77,6 +105,7 @@ impl Node {
         let (uid, pid) = (client.uid, client.pid);
         let mut entry = self.census.enter(RankStatus { place, name, uid, pid, report: None });
         let mut inquiries = Inquiries::default();
+        let mut borrowing = Borrowing::Nothing;
         let mut allowance = Bucket::new(MESSAGE_RATE, Instant::now());
         loop {
             // News for a rank that does not read stays with its job, and takes no room here.
@@ -85,6 +114,10 @@ impl Node {
                 event = connection.next() => event?,
                 news = member.news(), if is_reading => {
                     connection.line().send_encoded(news?, Vec::new());
+                    continue;
+                }
+                (answer, files) = borrowing.conclude() => {
+                    connection.line().send_encoded(control::encode(&answer), files);
                     continue;
                 }
                 Some(inquiry) = entry.inquiries.recv() => {
@@ -105,8 +138,45 @@ impl Node {
                         MESSAGE_RATE.1
                     )));
                 }
+                Event::Message(message @ (FromRank::WantQueue(..) | FromRank::Socket)) => {
+                    // Or else a rank that never reads could pile up answers.
+                    connection.drain().await?;
+                    borrowing = self.lend(borrowing, message, client, connection)?;
+                }
                 Event::Message(message) => member.hear(message)?,
             }
+        }
+    }
+
+    /// Takes a step towards lending a queue.
+    fn lend(
+        &self,
+        borrowing: Borrowing,
+        message: FromRank,
+        client: &Client,
+        connection: &mut Connection,
+    ) -> Result<Borrowing, Refusal> {
+        let line = connection.line();
+        match (borrowing, message, line.take_files().pop()) {
+            (Borrowing::Nothing, FromRank::WantQueue(interface, mode), None) => {
+                let charge = || self.accounts.charge_queue(client.uid);
+                match self.policy.xdp.allow(client, interface, mode, charge) {
+                    Ok(request) => {
+                        take_descriptors(&*line, true);
+                        line.send(&ToRank::AskSocket);
+                        Ok(Borrowing::Allowed(request))
+                    }
+                    Err(refusal) => {
+                        self.refusals.note(format_args!("a queue to {client}"), &refusal);
+                        line.send(&ToRank::NoQueue(refusal.text));
+                        Ok(Borrowing::Nothing)
+                    }
+                }
+            }
+            (Borrowing::Allowed(request), FromRank::Socket, Some(udp)) => {
+                Ok(Borrowing::Pending(self.lender.lend(request, udp)))
+            }
+            _ => Err(Refusal::out_of_turn()),
         }
     }
 }

@@ -77,14 +77,16 @@ fn job(job: &JobView) -> String {
     let header = ["RANK", "NODE", "PID", "LANES:PEERS", "RETRANSMITS", "DOING"];
     let mut text = format!("\njob {name} of user {user}: {seen} of {size} ranks in view\n");
     text += &table(header, job.ranks.iter().map(rank_row));
-    let mut by_reason = BTreeMap::<_, Vec<_>>::new();
-    for rank in &job.ranks {
-        if let Some(why) = rank.report.and_then(|report| report.without_xdp.as_ref()) {
-            by_reason.entry(why).or_default().push(rank.rank.0);
+    let mut notes = BTreeMap::<_, Vec<_>>::new();
+    for (rank, report) in job.ranks.iter().filter_map(|it| Some((it.rank, it.report?))) {
+        let shortfalls = report.queue.iter().flat_map(|queue| &queue.shortfalls).cloned();
+        for note in shortfalls.chain(report.without_xdp.iter().map(|why| format!("no xdp: {why}")))
+        {
+            notes.entry(note).or_default().push(rank.0);
         }
     }
-    for (why, ranks) in by_reason {
-        text += &format!("no xdp for rank {}: {}\n", ranges(ranks), printable(why));
+    for (note, ranks) in notes {
+        text += &format!("rank {}: {}\n", ranges(ranks), printable(&note));
     }
     text
 }

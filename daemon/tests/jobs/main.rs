@@ -1,5 +1,6 @@
 //! Whole jobs under the real launcher. A test with a rank body runs itself as the ranks.
 
+mod bypass;
 mod daemon;
 mod engines;
 mod failures;
@@ -7,6 +8,7 @@ mod failures;
 mod hosts;
 mod lanes;
 mod launcher;
+mod named;
 mod network;
 mod nodes;
 mod progress;

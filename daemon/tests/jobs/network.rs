@@ -116,11 +116,9 @@ fn ranks_without_a_queue_use_udp_and_say_why() {
         Ok(())
     });
     let Some(rsh) = among_hosts("pair") else { return };
-    let ended = Job::of_this_test(&format!("-n 4 {}", across(&rsh, 2)))
-        .end()
-        .expect(0, "using udp, not xdp: the first rank");
-    for line in ["0 shm shm xdp xdp", "1 shm shm udp udp", "2 xdp xdp shm shm", "3 udp udp shm shm"]
-    {
+    let ended = Job::of_this_test(&format!("-n 4 {}", across(&rsh, 2))).succeed();
+    assert_eq!(ended.err.matches("using udp, not xdp: eth0: it has no queue left").count(), 1);
+    for line in ["shm shm xdp xdp", "shm shm udp udp", "xdp xdp shm shm", "udp udp shm shm"] {
         assert!(ended.out.contains(line), "{}", ended.out);
     }
     let unprivileged = |flags: &str| {
@@ -128,7 +126,12 @@ fn ranks_without_a_queue_use_udp_and_say_why() {
             launcher(&format!("-n 2 {flags} {} setpriv --bounding-set -all", across(&rsh, 2)));
         Job::start(command.args(hosts::this_test())).end()
     };
-    assert!(unprivileged("").expect(0, "using udp, not xdp: eth0: ").out.contains("0 shm udp"));
+    assert!(
+        unprivileged("")
+            .expect(0, "no `unisono daemon` is there to lend one")
+            .out
+            .contains("0 shm udp")
+    );
     unprivileged("--driver xdp").expect(1, "cannot use the xdp driver");
     unprivileged("--driver shm").expect(1, "the shm driver cannot reach ranks");
     unprivileged("--interface eth9").expect(1, "no interface \"eth9\" is up");

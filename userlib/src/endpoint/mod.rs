@@ -15,10 +15,11 @@ pub use scope::Scope;
 use crate::job::Control;
 use crate::protocol::{Engine, OpId};
 use crate::station::{Attempt, Keeper, Look, Patience, Shared, Visit};
-use crate::{Driver, Result, Settings, Status};
+use crate::{Driver, Error, Presence, Result, Settings, Status};
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::time::Instant;
 use unisono_drivers::lanes::Lanes;
 use unisono_uapi::Rank;
 use unisono_uapi::net::LaneReport;
@@ -86,6 +87,24 @@ impl Endpoint {
     /// Every rank of the job, in order.
     pub fn ranks(&self) -> impl DoubleEndedIterator<Item = Rank> + use<> {
         (0..self.size).map(Rank)
+    }
+
+    /// Whether `peer` is in the job, as far as this rank has heard.
+    pub fn presence(&self, peer: impl Into<Rank>) -> Result<Presence> {
+        let (peer, visit) = (peer.into(), self.visit());
+        visit.core.check_rank(peer).map(|()| visit.core.presence(peer))
+    }
+
+    /// Waits until a process holds the rank `peer`, and fails with [`Error::TimedOut`] at
+    /// `deadline`. Only in a [named job](crate::NamedJob) can a rank that is gone come again.
+    pub fn await_peer(&self, peer: impl Into<Rank>, deadline: Instant) -> Result<()> {
+        let (peer, mut visit) = (peer.into(), self.visit());
+        visit.core.check_rank(peer)?;
+        let attempt = |engine: &mut Engine<Lanes>, _| match engine.core.end_of_await(peer) {
+            Some(result) => Attempt::Done(result),
+            None => Attempt::Pending(engine.progress(unisono_drivers::Flush::All)),
+        };
+        visit.wait(Patience::Until(deadline), attempt).unwrap_or(Err(Error::TimedOut))
     }
 
     /// The driver that carries short messages to `peer`.

@@ -1,15 +1,19 @@
 //! All that a running rank hears from its agent and its daemon, and tells them.
 
+use super::bypass::{Bypass, Lender};
 use super::daemon::{self, Daemon, Event};
+use super::named::Roll;
 use super::{Agent, report};
+use crate::Gone;
+use crate::line::Line;
 use crate::protocol::Engine;
-use crate::{Gone, Settings};
 use rustix::event::{Timespec, epoll};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use unisono_drivers::Doing;
+use std::path::Path;
 use unisono_drivers::lanes::Lanes;
+use unisono_drivers::{Doing, Nanos, now, unix};
 use unisono_uapi::Rank;
 use unisono_uapi::control::{Departure, FromRank, ToRank};
 use unisono_uapi::status::{Activity, Place};
@@ -21,6 +25,9 @@ pub struct Control {
     watcher: OwnedFd,
     agent: Option<Agent>,
     daemon: Option<Daemon>,
+    /// Present in a named job.
+    roll: Option<Roll>,
+    bypass: Bypass,
 }
 
 impl From<Departure> for Gone {
@@ -33,20 +40,64 @@ impl From<Departure> for Gone {
 }
 
 impl Control {
-    pub fn new(place: Place, agent: Option<Agent>) -> io::Result<Self> {
+    pub(super) fn new(place: Place, agent: Option<Agent>, bypass: Bypass) -> io::Result<Self> {
         let watcher = epoll::create(epoll::CreateFlags::CLOEXEC).doing("making an epoll set")?;
         agent.iter().try_for_each(|agent| daemon::watch(&watcher, &agent.line))?;
-        Ok(Self { place, watcher, agent, daemon: None })
+        Ok(Self { place, watcher, agent, daemon: None, roll: None, bypass })
     }
 
     /// Calls on the daemon, as a rank of some launcher's job. Where none has ever made its
     /// directory, none is expected, and the rank is spared the retries.
-    pub fn visit_daemon(&mut self, settings: &Settings) -> io::Result<()> {
-        let path =
-            settings.daemon.clone().filter(|path| path.parent().is_some_and(|it| it.exists()));
-        let visit = |path| Daemon::new(path, &[FromRank::Visit(self.place)], None, &self.watcher);
-        self.daemon = path.map(visit).transpose()?;
+    pub(super) fn visit(&mut self, socket: &Path) -> io::Result<()> {
+        if socket.parent().is_some_and(Path::exists) {
+            let greeting = [FromRank::Visit(self.place)];
+            self.daemon = Some(Daemon::new(socket.into(), &greeting, None, &self.watcher)?);
+        }
         Ok(())
+    }
+
+    /// Takes over the line on which the rank has joined a named job. `greeting` starts later ones.
+    pub(super) fn enrol(
+        &mut self,
+        socket: &Path,
+        line: Line,
+        greeting: &[FromRank],
+        roll: Roll,
+    ) -> io::Result<()> {
+        self.daemon = Some(Daemon::new(socket.into(), greeting, Some(line), &self.watcher)?);
+        self.roll = Some(roll);
+        Ok(())
+    }
+
+    /// Gets a queue from the daemon, or else the agent, or else by the process's own privilege.
+    /// Returns why there is none. One that is granted after `patience` is still used.
+    pub(super) fn procure_queue(
+        &mut self,
+        engine: &mut Engine<Lanes>,
+        patience: Nanos,
+    ) -> Option<String> {
+        let deadline = now() + patience;
+        loop {
+            let lanes = &mut engine.transport;
+            match (self.daemon.as_mut().and_then(|daemon| daemon.line.as_mut()), &mut self.agent) {
+                (Some(line), _) => self.bypass.ask(Lender::Daemon, line, lanes),
+                (None, Some(agent)) => self.bypass.ask(Lender::Agent, &mut agent.line, lanes),
+                (None, None) => self.bypass.take(lanes),
+            }
+            let Some(left) = deadline.checked_sub(now()).filter(|_| self.bypass.is_asking()) else {
+                let absence = self.daemon.as_ref().filter(|daemon| daemon.line.is_none());
+                let absence = absence.map(|daemon| format!("; {}", daemon.absence));
+                return Some(format!("{}{}", self.bypass.lack()?, absence.unwrap_or_default()));
+            };
+            // SAFETY: `self` keeps it open.
+            unsafe { unix::sleep_on(&[self.descriptor()], Some(left)) };
+            self.catch_up(engine, Activity::Joining);
+        }
+    }
+
+    /// Has the agent show `notice` once for the job. Returns whether there is an agent.
+    pub(super) fn notify(&mut self, notice: &str) -> bool {
+        self.agent.as_mut().map(|agent| agent.tell(&FromRank::Notice(notice.into()))).is_some()
     }
 
     pub fn descriptor(&self) -> RawFd {
@@ -67,35 +118,68 @@ impl Control {
 
     /// Reads both connections to their ends.
     pub fn catch_up(&mut self, engine: &mut Engine<Lanes>, activity: Activity) {
-        while let Some(agent) = &mut self.agent {
-            match agent.line.poll() {
-                Ok(None) => break,
-                Ok(Some(ToRank::Left(rank, departure))) => engine.peer_left(rank, departure.into()),
-                Ok(Some(ToRank::AskReport)) => agent.tell(&report::make(engine, &activity)),
-                Ok(Some(_)) => {}
-                // Nobody is left to tell of deaths, so any wait could be endless.
-                Err(error) => {
-                    self.agent
-                        .take()
-                        .into_iter()
-                        .for_each(|it| daemon::hang_up(&self.watcher, it.line));
-                    self.give_up(engine, format!("the launcher is lost ({error})"));
-                }
+        while self.hear_agent(engine, &activity).is_some() {}
+        while self.hear_daemon(engine, &activity).is_some() {}
+    }
+
+    fn hear_agent(&mut self, engine: &mut Engine<Lanes>, activity: &Activity) -> Option<()> {
+        let line = &mut self.agent.as_mut()?.line;
+        match line.poll().transpose()? {
+            Ok(ToRank::Left(rank, departure)) => engine.peer_left(rank, departure.into()),
+            Ok(ToRank::AskReport) => line.send(&report::make(engine, activity, &self.bypass)),
+            Ok(other) => _ = self.bypass.hear(other, line, &mut engine.transport),
+            // Nobody is left to tell of deaths, so any wait could be endless.
+            Err(error) => {
+                daemon::hang_up(&self.watcher, self.agent.take()?.line);
+                self.give_up(engine, format!("the launcher is lost ({error})"));
             }
         }
-        while let Some(daemon) = &mut self.daemon
-            && let Some(event) = daemon.poll()
-        {
-            match event {
-                Event::Message(ToRank::AskReport) => daemon.tell(&report::make(engine, &activity)),
-                Event::Message(_) | Event::Connected | Event::Lost => {}
+        Some(())
+    }
+
+    fn hear_daemon(&mut self, engine: &mut Engine<Lanes>, activity: &Activity) -> Option<()> {
+        let daemon = self.daemon.as_mut()?;
+        let (event, bypass) = (daemon.poll()?, &mut self.bypass);
+        let Some(line) = &mut daemon.line else {
+            bypass.lose_daemon(&daemon.absence, &mut engine.transport);
+            return None;
+        };
+        let outcome = match (event, &mut self.roll) {
+            (Event::Message(ToRank::AskReport), _) => {
+                line.send(&report::make(engine, activity, bypass));
+                return Some(());
+            }
+            (Event::Message(ToRank::Evicted(why)), Some(_)) => Err(why),
+            (Event::Message(ToRank::Peer(news)), Some(roll)) => {
+                roll.hear(news, engine);
+                Ok(())
+            }
+            (Event::Message(other), roll) => {
+                let is_answered = bypass.hear(other, line, &mut engine.transport);
+                let roll = roll.as_mut().filter(|_| is_answered);
+                roll.map_or(Ok(()), |roll| roll.note_lack_of_queue(bypass.lack()))
+            }
+            (Event::Connected | Event::Lost, _) => {
+                bypass.reconsider();
+                Ok(())
+            }
+        };
+        match outcome {
+            // A new daemon may lend a queue, and a new peer may show which interface to ask for.
+            Ok(()) => bypass.ask(Lender::Daemon, line, &mut engine.transport),
+            Err(why) => {
+                self.daemon = None;
+                bypass.lose_daemon(&why, &mut engine.transport);
+                self.give_up(engine, format!("this process is out of the job: {why}"));
             }
         }
+        Some(())
     }
 
     fn give_up(&self, engine: &mut Engine<Lanes>, why: String) {
         let cause = Gone::Broken(why.into());
         (0..self.place.size).for_each(|rank| engine.peer_left(Rank(rank), cause.clone()));
+        engine.core.await_none(&cause);
     }
 
     /// Tells the agent which peer failed first, and both whether this rank leaves in good order.

@@ -1,28 +1,41 @@
 //! Joining a job: learning the plan, opening devices, and trading cards with the other ranks.
 
 mod agent;
+mod bypass;
 mod control;
 mod daemon;
+mod named;
 mod network;
 mod pmi;
 mod report;
 
 pub use agent::Agent;
 pub use control::Control;
+pub use named::NamedJob;
 
 use crate::protocol::Engine;
 use crate::{Driver, Endpoint, Error, Result, Settings};
+use bypass::Bypass;
+use network::Company;
 use rustix::net::SocketType;
 use unisono_drivers::lanes::Lanes;
+use unisono_drivers::net::Port;
 use unisono_drivers::seal::{Identity, Party};
 use unisono_drivers::shm::{Listener, Shm};
-use unisono_drivers::{random, unix};
+use unisono_drivers::{Nanos, random, unix};
 use unisono_uapi::Rank;
 use unisono_uapi::control::*;
 use unisono_uapi::status::Place;
 
+/// How long `init` waits for an AF_XDP queue: if it could do without, and if not.
+const QUEUE_PATIENCE: Nanos = 3_000_000_000;
+const NEEDED_QUEUE_PATIENCE: Nanos = 20_000_000_000;
+
 pub fn join_from_environment(settings: &Settings) -> Result<Endpoint> {
     let Ok(name) = std::env::var(AGENT_VARIABLE) else {
+        if let Some(job) = NamedJob::from_environment()? {
+            return job.join_with(settings);
+        }
         return match pmi::Session::open()? {
             Some((session, plan)) => assemble(session.rank(), &plan, None, Some(session), settings),
             None => assemble(Rank(0), &Plan::new(random()?, vec![0]), None, None, settings),
@@ -48,6 +61,39 @@ pub fn join(rank: Rank, mut agent: Agent, settings: &Settings) -> Result<Endpoin
     assemble(rank, &plan, Some(agent), None, settings)
 }
 
+/// What a rank opens before it knows its peers, and the card that leads there.
+struct Devices {
+    listener: Listener,
+    port: Option<Port>,
+    card: Card,
+}
+
+impl Devices {
+    fn open(incarnation: u64, company: Company, settings: &Settings) -> Result<Self> {
+        let (listener, port) =
+            (Listener::bind(incarnation)?, network::open_port(company, settings)?);
+        let net = port.as_ref().map(|port| port.card().clone());
+        let card = Card { incarnation, max_unmatched: settings.max_unmatched, net };
+        Ok(Self { listener, port, card })
+    }
+
+    /// Lanes on which no peer is met yet.
+    fn into_lanes(
+        self,
+        Place { job, size, rank }: Place,
+        key: JobKey,
+        ranks_on_host: usize,
+        settings: &Settings,
+    ) -> Result<Lanes> {
+        let (own, ranks) = (Party { rank, incarnation: self.card.incarnation }, size as usize);
+        let identity = Identity { job, key, own, is_sealed: settings.seal };
+        let net = self.port.map(|port| network::connect(port, identity, ranks, settings));
+        let shm = Shm::new(self.listener, job, rank, ranks, ranks_on_host)?;
+        Ok(Lanes::new(shm, net.transpose()?, ranks))
+    }
+}
+
+/// Joins a job whose ranks all start together.
 fn assemble(
     rank: Rank,
     plan: &Plan,
@@ -55,17 +101,14 @@ fn assemble(
     pmi: Option<pmi::Session>,
     settings: &Settings,
 ) -> Result<Endpoint> {
-    let incarnation = u64::from_le_bytes(random()?);
-    let listener = Listener::bind(incarnation)?;
     let is_here = |peer: Rank| plan.host_of[peer.index()] == plan.host_of[rank.index()];
-    let ranks = plan.host_of.len();
-    let others = || (0..ranks as u32).map(Rank).filter(|&peer| peer != rank);
+    let place = Place { job: plan.job, size: plan.host_of.len() as u32, rank };
+    let others = || (0..place.size).map(Rank).filter(|&peer| peer != rank);
     let neighbours = others().filter(|&peer| is_here(peer)).count();
-    let company =
-        network::Company { has_neighbours: neighbours > 0, has_strangers: neighbours + 1 < ranks };
-    let port = network::open_port(company, settings)?;
-    let net = port.as_ref().map(|port| port.card().clone());
-    let card = Card { incarnation, max_unmatched: settings.max_unmatched, net };
+    let company = Company { has_neighbours: neighbours > 0, has_strangers: !others().all(is_here) };
+    let devices = Devices::open(u64::from_le_bytes(random()?), company, settings)?;
+    let (card, bypass) = (devices.card.clone(), Bypass::new(&devices.card, settings));
+    let is_launched = agent.is_some() || pmi.is_some();
     let cards = match (&mut agent, pmi) {
         (None, None) => vec![card],
         (None, Some(session)) => session.trade(card)?,
@@ -74,38 +117,29 @@ fn assemble(
             _ => None,
         })?,
     };
-    let own = Party { rank, incarnation };
-    let identity = Identity { job: plan.job, key: plan.key.clone(), own, is_sealed: settings.seal };
-    let net = port.map(|port| network::connect(port, identity, ranks, settings)).transpose()?;
-    let mut lanes =
-        Lanes::new(Shm::new(listener, plan.job, rank, ranks, neighbours + 1)?, net, ranks);
+    let mut lanes = devices.into_lanes(place, plan.key.clone(), neighbours + 1, settings)?;
     for peer in others() {
         let met = lanes.meet(peer, &cards[peer.index()], is_here(peer));
         met.map_err(|why| Error::Join(format!("rank {peer} is out of reach: {why}")))?;
     }
-    let may_bypass = matches!(settings.driver, None | Some(Driver::Xdp));
-    match lanes.net_mut().filter(|_| may_bypass).map(|net| network::bypass_alone(net, settings)) {
-        None => {}
-        // It ends with the process.
-        Some(Ok(lease)) => std::mem::forget(lease),
-        Some(Err(why)) if settings.driver.is_some() => {
+    let limits: Vec<_> = cards.iter().map(|card| card.max_unmatched).collect();
+    let mut engine = Engine::new(lanes, rank, &limits, settings.bulk);
+
+    let mut control = Control::new(place, agent, bypass)?;
+    if let Some(socket) = settings.daemon.as_ref().filter(|_| is_launched) {
+        control.visit(socket)?;
+    }
+    let needs_queue = settings.driver == Some(Driver::Xdp);
+    let patience = if needs_queue { NEEDED_QUEUE_PATIENCE } else { QUEUE_PATIENCE };
+    let notices = match control.procure_queue(&mut engine, patience) {
+        Some(why) if needs_queue => {
             return Err(Error::Join(format!("rank {rank} cannot use the xdp driver: {why}")));
         }
-        Some(Err(why)) => {
-            let notice = format!("using udp, not xdp: {why}");
-            match &mut agent {
-                Some(agent) => agent.tell(&FromRank::Notice(notice)),
-                None => pmi::notify(rank, plan, &notice),
-            }
-        }
+        Some(why) => vec![format!("using udp, not xdp: {why}")],
+        None => bypass::shortfalls(&engine.transport),
+    };
+    for notice in notices.iter().filter(|notice| !control.notify(notice)) {
+        pmi::notify(rank, plan, notice);
     }
-    let limits: Vec<_> = cards.iter().map(|card| card.max_unmatched).collect();
-    let engine = Engine::new(lanes, rank, &limits, settings.bulk);
-    let size = cards.len() as u32;
-    let is_launched = agent.is_some() || size > 1;
-    let mut control = Control::new(Place { job: plan.job, size, rank }, agent)?;
-    if is_launched {
-        control.visit_daemon(settings)?;
-    }
-    Endpoint::new(rank, size, engine, control, settings)
+    Endpoint::new(rank, place.size, engine, control, settings)
 }

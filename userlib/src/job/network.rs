@@ -51,14 +51,3 @@ pub fn open_port(company: Company, settings: &Settings) -> Result<Option<Port>> 
 pub fn connect(port: Port, identity: Identity, ranks: usize, settings: &Settings) -> Result<Net> {
     Ok(Net::new(port, identity, ranks, settings.host_timeout.as_nanos() as u64)?)
 }
-
-/// Gives `net` an AF_XDP queue by this process's own privilege. The lease must outlive its use.
-pub fn bypass_alone(net: &mut Net, settings: &Settings) -> std::io::Result<xdp::Lease> {
-    let link = net.link_mut();
-    let name = link.wanted_interface().ok_or_else(|| {
-        std::io::Error::other("the routes to the other hosts leave by another interface")
-    })?;
-    let (lease, grant) =
-        xdp::Broker::default().grant(name, &settings.xdp_options(), link.socket())?;
-    link.adopt_queue(grant).map(|()| lease)
-}

@@ -1,24 +1,48 @@
 //! A rank's account of itself, for `unisono status`.
 
+use super::bypass::Bypass;
 use crate::protocol::Engine;
-use unisono_drivers::Transport;
 use unisono_drivers::lanes::Lanes;
+use unisono_drivers::net::Net;
 use unisono_uapi::control::FromRank;
 use unisono_uapi::status::*;
 
-pub fn make(engine: &Engine<Lanes>, activity: &Activity) -> FromRank {
+fn packets(net: &Net) -> Packets {
+    let counters = net.datagrams().counters();
+    Packets {
+        sent: counters.packets_sent,
+        received: counters.packets_received,
+        received_by_xdp: net.datagrams().link().bypassed(),
+        retransmits: counters.retransmits,
+        rejected: counters.malformed + counters.foreign + counters.damaged + counters.replayed,
+    }
+}
+
+pub fn make(engine: &Engine<Lanes>, activity: &Activity, bypass: &Bypass) -> FromRank {
     let Engine { core, transport } = engine;
-    let mut operations = core.operations(matches!(activity, Activity::Waiting { .. }));
-    let peer = |rank| PeerReport {
-        rank,
-        presence: core.presence(rank),
-        lanes: vec![if transport.shares_memory(rank) { "shm" } else { "udp" }.into()],
-        retransmits: 0,
+    let peer = |rank| {
+        let (presence, network) = (core.presence(rank), transport.report(rank));
+        let mut lanes = match &network {
+            _ if presence != Presence::Present => Vec::new(),
+            None => vec!["shm".into()],
+            Some(network) if network.streams.is_empty() => vec![network.driver.clone()],
+            Some(network) => vec![network.driver.clone(), "tcp".into()],
+        };
+        lanes.dedup();
+        let (retransmits, round_trip_ns) =
+            network.map_or((0, 0), |network| (network.retransmits, network.round_trip_ns));
+        PeerReport { rank, presence, lanes, retransmits, round_trip_ns }
     };
+    let peers: Vec<_> = core.peers_by_interest().take(MAX_PEERS_LISTED).map(peer).collect();
+    let is_far = |peer: &PeerReport| peer.lanes.first().is_some_and(|lane| lane != "shm");
+    let mut operations = core.operations(matches!(activity, Activity::Waiting { .. }));
     FromRank::Report(Report {
+        activity: activity.clone(),
         operations: operations.by_ref().take(MAX_OPERATIONS_LISTED).collect(),
         operations_unlisted: operations.count() as u64,
-        peers: core.peers_by_interest().take(MAX_PEERS_LISTED).map(peer).collect(),
-        ..Report::of(activity.clone())
+        packets: transport.net().map(packets).unwrap_or_default(),
+        queue: transport.net().and_then(|net| net.datagrams().link().queue_terms().cloned()),
+        without_xdp: bypass.lack().filter(|_| peers.iter().any(is_far)).map(String::from),
+        peers,
     })
 }

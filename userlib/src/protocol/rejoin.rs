@@ -8,6 +8,7 @@ use super::peer::{Peer, Target};
 use super::waiting::{Body, Claimed, Waiting};
 use super::{Core, Engine};
 use crate::matching::Slot;
+use crate::{Gone, Result};
 use unisono_drivers::Transport;
 use unisono_uapi::Rank;
 use unisono_uapi::frame::{NO_HANDLE, PAYLOAD_OFFSET};
@@ -56,6 +57,25 @@ impl Core {
         self.is_open = true;
         for (rank, peer) in (0..).map(Rank).zip(&mut self.peers) {
             peer.holders = u32::from(rank == self.rank);
+        }
+    }
+
+    /// This rank is cut off by `cause`, so nobody will come, and it no longer matters why they went.
+    pub fn await_none(&mut self, cause: &Gone) {
+        if std::mem::take(&mut self.is_open) {
+            self.peers
+                .iter_mut()
+                .filter_map(|peer| peer.gone.as_mut())
+                .for_each(|it| it.clone_from(cause));
+        }
+    }
+
+    /// How a wait for `rank` to be present ends, if it ends now.
+    pub fn end_of_await(&self, rank: Rank) -> Option<Result<()>> {
+        match self.presence(rank) {
+            Presence::Present => Some(Ok(())),
+            Presence::Gone if !self.is_open => Some(Err(self.gone_error(rank))),
+            Presence::Gone | Presence::Awaited => None,
         }
     }
 
