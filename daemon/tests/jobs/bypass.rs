@@ -61,9 +61,11 @@ fn exchange_on_demand(endpoint: &mut Endpoint) -> Result<()> {
             return Ok(());
         }
         let far = (endpoint.rank().0 + endpoint.size() / 2) % endpoint.size();
+        // A veth cannot steer, and delivers on the sender's queue: so one peer's share comes here.
+        let peers = u64::from(endpoint.size() / 2);
         match (exchange(endpoint)?, endpoint.driver(far)?) {
             ((1.., 0), Driver::Udp) => println!("by udp"),
-            ((all, by_xdp), Driver::Xdp) if by_xdp > all * 9 / 10 => println!("by xdp"),
+            ((all, by_xdp), Driver::Xdp) if by_xdp > all / peers * 3 / 4 => println!("by xdp"),
             mixed => println!("by {mixed:?}"),
         }
     }

@@ -13,7 +13,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::path::Path;
 use unisono_drivers::lanes::Lanes;
-use unisono_drivers::{Doing, Nanos, now, unix};
+use unisono_drivers::{Doing, Flush, Nanos, Transport, now, unix};
 use unisono_uapi::Rank;
 use unisono_uapi::control::{Departure, FromRank, ToRank};
 use unisono_uapi::status::{Activity, Place};
@@ -77,6 +77,7 @@ impl Control {
         patience: Nanos,
     ) -> Option<String> {
         let deadline = now() + patience;
+        let descriptors = [engine.transport.descriptors(), vec![self.descriptor()]].concat();
         loop {
             let lanes = &mut engine.transport;
             match (self.daemon.as_mut().and_then(|daemon| daemon.line.as_mut()), &mut self.agent) {
@@ -89,8 +90,13 @@ impl Control {
                 let absence = absence.map(|daemon| format!("; {}", daemon.absence));
                 return Some(format!("{}{}", self.bypass.lack()?, absence.unwrap_or_default()));
             };
-            // SAFETY: `self` keeps it open.
-            unsafe { unix::sleep_on(&[self.descriptor()], Some(left)) };
+            // Peers that have their queues are sending already, and would take silence for loss.
+            engine.progress(Flush::All);
+            let timeout = engine.transport.arm().map_or(left, |safe| safe.min(left));
+            // SAFETY: `self` and `engine` keep them open.
+            unsafe { unix::sleep_on(&descriptors, Some(timeout)) };
+            engine.transport.disarm();
+            engine.attend();
             self.catch_up(engine, Activity::Joining);
         }
     }
