@@ -1,15 +1,21 @@
 //! The two ways to AF_XDP: the daemon, and this user's own privilege.
 
 use super::{Lack, Outcome};
+use anyhow::{Context, Result, bail};
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, UdpSocket};
 use std::os::fd::AsFd;
-use unisono::Settings;
+use std::path::Path;
+use std::time::{Duration, Instant};
+use unisono::line::Line;
+use unisono::{Rank, Settings};
 use unisono_drivers::net::{Interface, Netlink};
 use unisono_drivers::xdp::Broker;
-use unisono_uapi::net::QueueTerms;
-use unisono_uapi::status::Health;
+use unisono_uapi::control::{self, FromRank, ToRank};
+use unisono_uapi::net::{QueueTerms, XdpMode};
+use unisono_uapi::status::{Health, Place};
 
+const PATIENCE: Duration = Duration::from_secs(10);
 const FALLBACK: &str = "ranks use udp here";
 
 pub fn daemon(settings: &Settings) -> Outcome {
@@ -35,7 +41,7 @@ pub fn daemon(settings: &Settings) -> Outcome {
 pub fn interfaces(
     settings: &Settings,
     to_attach: &[String],
-    has_daemon: bool,
+    daemon: Option<&Path>,
 ) -> Vec<(String, Outcome)> {
     let all = match Netlink::open().and_then(|netlink| netlink.interfaces()) {
         Ok(all) => all,
@@ -50,7 +56,7 @@ pub fn interfaces(
     };
     let is_listed = |it: &&Interface| !it.is_loopback || to_attach.contains(&it.name);
     let check = |it: &Interface| {
-        let outcome = check(it, to_attach.contains(&it.name), settings, has_daemon);
+        let outcome = check(it, to_attach.contains(&it.name), settings, daemon);
         (it.name.clone(), outcome)
     };
     let missing = to_attach.iter().filter(|name| all.iter().all(|it| it.name != **name));
@@ -66,20 +72,30 @@ pub fn interfaces(
     outcomes
 }
 
+/// Goes the way that a rank would: to the daemon if there is one.
 fn check(
     interface: &Interface,
     may_attach: bool,
     settings: &Settings,
-    has_daemon: bool,
+    daemon: Option<&Path>,
 ) -> Outcome {
     let name = &interface.name;
     if interface.mac.is_none() {
         let fix = "choose an Ethernet interface with --interface";
         return Err(Lack::new("it is not an Ethernet device", FALLBACK, fix));
     }
+    if let Some(socket) = daemon {
+        return match borrow_queue(socket, name, may_attach) {
+            Ok(Some(terms)) => Ok(describe(&terms)),
+            Ok(None) => Ok(format!("the daemon would lend a queue; `--attach {name}` tries that")),
+            Err(why) => {
+                let fix = "ask the operator; the daemon's file sets `xdp-group` and the quotas";
+                Err(Lack::new(format_args!("{why:#}"), FALLBACK, fix))
+            }
+        };
+    }
     let queues = Broker::rehearse(interface).map_err(|error| {
         let fix = match error.kind() {
-            ErrorKind::PermissionDenied if has_daemon => "join the daemon's `xdp-group`",
             ErrorKind::PermissionDenied => {
                 "start the daemon and join its `xdp-group`, or run as root with bpf(2) allowed"
             }
@@ -101,6 +117,27 @@ fn check(
         Lack::new(error, FALLBACK, format_args!("see `ethtool -l {name}` and `dmesg`"))
     })?;
     Ok(describe(&terms))
+}
+
+/// The daemon decides before it asks for the port, and touches the interface only after.
+fn borrow_queue(socket: &Path, name: &str, may_attach: bool) -> Result<Option<QueueTerms>> {
+    let deadline = Some(Instant::now() + PATIENCE);
+    let mut line = Line::to_daemon(socket)?;
+    let job = u64::from_le_bytes(unisono_drivers::random()?);
+    line.send(&FromRank::Visit(Place { job, size: 1, rank: Rank(0) }));
+    line.send(&FromRank::WantQueue(name.into(), XdpMode::Generic));
+    loop {
+        match line.wait(deadline).context("asking the daemon")? {
+            ToRank::AskSocket if may_attach => {
+                let port = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+                line.send_encoded(control::encode(&FromRank::Socket), vec![port.into()]);
+            }
+            ToRank::AskSocket => return Ok(None),
+            ToRank::Queue(terms) => return Ok(Some(terms)),
+            ToRank::NoQueue(why) | ToRank::Rejected(why) => bail!(why),
+            _ => {}
+        }
+    }
 }
 
 fn bind_queue(name: &str, settings: &Settings) -> io::Result<QueueTerms> {

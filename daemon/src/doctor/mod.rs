@@ -69,9 +69,9 @@ pub async fn run(options: &Options) -> Result<i32> {
     }
     report("io_uring", system::io_uring(), false)?;
     let daemon = bypass::daemon(&settings);
-    let has_daemon = daemon.is_ok();
+    let lender = settings.daemon.as_deref().filter(|_| daemon.is_ok());
     report("daemon", daemon, false)?;
-    for (name, outcome) in bypass::interfaces(&settings, &options.attach, has_daemon) {
+    for (name, outcome) in bypass::interfaces(&settings, &options.attach, lender) {
         report(&format!("xdp {name}"), outcome, options.attach.contains(&name))?;
     }
     report("open files", system::open_files(), false)?;

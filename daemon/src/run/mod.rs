@@ -145,6 +145,11 @@ impl Job {
                 for rank in self.hosts[index].ranks.clone() {
                     self.tell_agents(&ToAgent::Tell(ToRank::Left(Rank(rank), Departure::Died)));
                 }
+                // A rank may notice the host's silence just before the launcher does.
+                let blamed = self.verdict.first_blamed();
+                if blamed.is_some_and(|rank| self.hosts[index].ranks.contains(&rank.0)) {
+                    self.own_failure.get_or_insert(crate::OWN_FAILURE);
+                }
                 self.fail(crate::OWN_FAILURE);
             }
             Event::Signal(number) => self.on_signal(number, is_started).await,
@@ -272,7 +277,11 @@ impl Job {
     fn escalate(&mut self) {
         let Some((step, _)) = self.ending else { return };
         let Some(signal) = ENDING[step].1 else {
-            return self.hosts.iter_mut().for_each(|host| host.is_finished = true);
+            for host in self.hosts.iter_mut().filter(|host| !host.is_finished) {
+                host.is_finished = true;
+                self.printer.say(format_args!("gave up waiting for {}'s ranks to end", host.name));
+            }
+            return;
         };
         self.tell_agents(&ToAgent::Signal(signal));
         self.tell_agents(&ToAgent::Signal(libc::SIGCONT));

@@ -20,6 +20,11 @@ impl Verdict {
         self.blames.entry(rank).or_insert(other);
     }
 
+    /// The rank whose leaving the first failure was about, if it was.
+    pub fn first_blamed(&self) -> Option<Rank> {
+        self.blames.get(&self.first()?.0).copied()
+    }
+
     /// The first failure. A rank that failed over another's leaving may well have exited before
     /// it, and counts as later.
     pub fn first(&self) -> Option<&(Rank, Exit)> {

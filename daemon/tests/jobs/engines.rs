@@ -18,11 +18,16 @@ fn under(launcher: &str, change: &str) -> Job {
 
 /// Checks an exchange, and prints the ranks that share memory with this one.
 fn talk(endpoint: &mut Endpoint) -> Result<()> {
-    all_to_all(endpoint, 3, if endpoint.size() > 8 { 100 } else { 1 << 20 })?;
     if std::env::var_os("TEST_DIES").is_some() {
         send(rustix::process::getpid(), Signal::KILL);
     }
-    all_to_all(endpoint, 1, 100)?;
+    // Whoever dies does so before any contact.
+    match (endpoint.rank().0, endpoint.size()) {
+        (0, 2..) => _ = endpoint.recv::<u8>(1, 0, &mut [])?,
+        (1, _) => endpoint.send::<u8>(0, 0, &[])?,
+        _ => {}
+    }
+    all_to_all(endpoint, 3, if endpoint.size() > 8 { 100 } else { 1 << 20 })?;
     let is_near = |rank: &Rank| endpoint.driver(*rank).unwrap() == Driver::Shm;
     let near: Vec<_> = endpoint.ranks().filter(is_near).map(|rank| rank.0).collect();
     println!("rank {} of {} is near {near:?}", endpoint.rank(), endpoint.size());
@@ -30,9 +35,10 @@ fn talk(endpoint: &mut Endpoint) -> Result<()> {
 }
 
 #[track_caller]
-fn expect_ranks(job: Job, count: usize, line: &str) {
+fn expect_ranks(job: Job, count: usize, line: &str) -> String {
     let Ended { out, err, .. } = job.succeed();
     assert!(out.matches(" is near ").count() == count && out.contains(line), "{out}{err}");
+    err
 }
 
 #[track_caller]
@@ -82,7 +88,12 @@ fn slurm_starts_a_job_with_pmi2_and_is_refused_without() {
     };
     expect_ranks(srun("--mpi=pmi2 -N2 -n4 -m cyclic", ""), 4, "rank 3 of 4 is near [1, 3]");
     // The cards of these take several values.
-    expect_ranks(srun("--mpi=pmi2 -N2 -n40", ""), 40, "rank 39 of 40");
+    let notices = expect_ranks(srun("--mpi=pmi2 -N2 -n40", ""), 40, "rank 39 of 40");
+    assert!((2..=4).contains(&notices.matches("using udp, not xdp").count()), "{notices}");
+    for nodes in ["-N1", "-N2"] {
+        let job = srun(&format!("--mpi=pmi2 -n2 {nodes}"), "export TEST_DIES=1");
+        expect_failure(job, "rank 1 is gone");
+    }
     expect_ranks(srun("-n1", ""), 1, "rank 0 of 1");
     expect_failure(srun("-N2 -n2", ""), "use `srun --mpi=pmi2`");
     let broken = srun("--mpi=pmi2 -N2 -n2", "export UNISONO_INTERFACE=eth9");

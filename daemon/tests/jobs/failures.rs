@@ -97,7 +97,7 @@ fn sends_survive_an_exit_that_skips_the_endpoints_drop() {
 }
 
 /// Makes these system calls fail in this thread and those it starts.
-fn deny(calls: &[libc::c_long]) {
+pub fn deny(calls: &[libc::c_long]) {
     let op = |code: u32, k: u32, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
     let mut filter = vec![op(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
     for &call in calls {

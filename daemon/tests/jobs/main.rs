@@ -8,6 +8,7 @@ mod failures;
 mod hosts;
 mod lanes;
 mod launcher;
+mod locked_down;
 mod named;
 mod network;
 mod nodes;

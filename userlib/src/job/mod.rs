@@ -4,6 +4,7 @@ mod agent;
 mod bypass;
 mod control;
 mod daemon;
+mod denials;
 mod named;
 mod network;
 mod pmi;
@@ -131,13 +132,14 @@ fn assemble(
     }
     let needs_queue = settings.driver == Some(Driver::Xdp);
     let patience = if needs_queue { NEEDED_QUEUE_PATIENCE } else { QUEUE_PATIENCE };
-    let notices = match control.procure_queue(&mut engine, patience) {
+    let mut notices = match control.procure_queue(&mut engine, patience) {
         Some(why) if needs_queue => {
             return Err(Error::Join(format!("rank {rank} cannot use the xdp driver: {why}")));
         }
         Some(why) => vec![format!("using udp, not xdp: {why}")],
         None => bypass::shortfalls(&engine.transport),
     };
+    notices.extend(denials::notices(company, settings));
     for notice in notices.iter().filter(|notice| !control.notify(notice)) {
         pmi::notify(rank, plan, notice);
     }

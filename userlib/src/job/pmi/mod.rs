@@ -7,7 +7,10 @@ mod launcher;
 mod table;
 
 use crate::{Error, Result};
+use rustix::io::Errno;
+use rustix::net::SocketType;
 use serde::{Serialize, de::DeserializeOwned};
+use std::hash::BuildHasher;
 use std::io::{self, Write};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -75,10 +78,10 @@ impl Drop for Session {
     }
 }
 
-/// Prints what `unisono run` would show once. Of a host's ranks, the first two speak for the rest.
+/// Prints a notice, unless another rank of this host has. The first takes a socket name for good.
 pub fn notify(rank: Rank, plan: &Plan, notice: &str) {
-    let host = plan.host_of[rank.index()];
-    if plan.host_of[..rank.index()].iter().filter(|&&other| other == host).count() < 2 {
+    let name = foldhash::quality::FixedState::with_seed(plan.job).hash_one(notice);
+    if unix::listen(name, SocketType::SEQPACKET).map(std::mem::forget) != Err(Errno::ADDRINUSE) {
         let _ = io::stderr().write_all(format!("unisono: rank {rank}: {notice}\n").as_bytes());
     }
 }
