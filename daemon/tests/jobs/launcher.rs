@@ -238,11 +238,10 @@ fn a_job_that_cannot_form_is_an_error_in_each_rank() {
         run(command.args(hosts::this_test()))
     };
     with_rank_1("exit 0").expect(1, "rank 1 ended before it had joined");
-    with_rank_1("export UNISONO_DRIVER=udp").expect(1, "differ in the driver or seal setting");
+    with_rank_1("export UNISONO_DRIVER=udp")
+        .expect(1, "differs from this rank in the driver setting");
     with_rank_1("\"$0\" \"$@\"").expect(1, "rank 1 has joined once already");
-    Job::of_this_test("-n 2 --driver xdp")
-        .end()
-        .expect(1, "the xdp driver needs a host for each rank");
+    Job::of_this_test("-n 2 --driver xdp").end().expect(1, "the xdp driver joins hosts");
 }
 
 #[test]
