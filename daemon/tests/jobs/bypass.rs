@@ -86,6 +86,16 @@ impl Job {
     }
 }
 
+fn give_the_pair_four_queues() {
+    shell(
+        "ip -n h1 link delete eth0
+        queues='numrxqueues 4 numtxqueues 4'
+        ip -n h1 link add eth0 $queues type veth peer name eth0 $queues netns h2
+        for i in 1 2; do ip -n h$i address add 198.18.0.$i/24 dev eth0; ip -n h$i link set eth0 up; done",
+    );
+    eventually(|| shell("ip -n h1 link; ip -n h2 link").matches("state UP").count() == 2);
+}
+
 fn queues(daemon: &Daemon) -> u64 {
     daemon.status()["nodes"][0]["queues"].as_u64().unwrap()
 }
@@ -123,19 +133,42 @@ fn unprivileged_ranks_get_af_xdp_from_the_daemon_lose_it_and_regain_it() {
 fn four_ranks_a_host_all_use_af_xdp_on_a_multi_queue_veth_with_native_attach() {
     as_rank(exchange_on_demand);
     let Some(_) = among_hosts("pair") else { return };
-    shell(
-        "ip -n h1 link delete eth0
-        queues='numrxqueues 4 numtxqueues 4'
-        ip -n h1 link add eth0 $queues type veth peer name eth0 $queues netns h2
-        for i in 1 2; do ip -n h$i address add 198.18.0.$i/24 dev eth0; ip -n h$i link set eth0 up; done",
-    );
-    eventually(|| shell("ip -n h1 link; ip -n h2 link").matches("state UP").count() == 2);
+    give_the_pair_four_queues();
     let daemons = prepare(&format!("xdp-group = {GROUP}\n[interface.eth0]\nnative = true"));
     let mut job = job_in(GROUP, "-n 8");
     assert_eq!(job.ways(8), ["xdp"; 8].join(" "));
     assert_eq!(daemons.each_ref().map(queues), [4, 4]);
     assert!(!shell("ip link").contains("xdpgeneric"));
     job.finish();
+}
+
+#[test]
+fn with_no_daemon_a_root_agent_lends_queues_to_all_its_ranks() {
+    as_rank(exchange_on_demand);
+    let Some(rsh) = among_hosts("pair") else { return };
+    give_the_pair_four_queues();
+    let flags = "-n 8 --hosts h1,h2 --driver xdp --interface eth0 --xdp-mode native";
+    // Each job must find the last one's program gone.
+    for _ in 0..3 {
+        let mut command = launcher(&format!("{flags} --rsh {rsh}"));
+        let mut job = Job::start(command.args(hosts::this_test()).stdin(Stdio::piped()));
+        assert_eq!(job.ways(8), ["xdp"; 8].join(" "));
+        job.finish();
+    }
+}
+
+#[test]
+fn a_job_starts_over_udp_under_a_stopped_daemon_and_gets_af_xdp_when_that_runs_again() {
+    as_rank(exchange_on_demand);
+    let Some(_) = among_hosts("pair") else { return };
+    let daemons = prepare(&format!("xdp-group = {GROUP}\n[interface.eth0]\nsteer = true"));
+    daemons.iter().for_each(|daemon| send(daemon.pid(), Signal::STOP));
+    let mut job = job_in(GROUP, "-n 2");
+    assert_eq!(job.ways(2), "udp udp");
+    daemons.iter().for_each(|daemon| send(daemon.pid(), Signal::CONT));
+    eventually(|| daemons.iter().all(|daemon| daemon.show("").contains(": no flow steering: ")));
+    assert_eq!(job.ways(2), "xdp xdp");
+    job.finish().expect(0, "using udp, not xdp: the daemon has not answered");
 }
 
 #[test]

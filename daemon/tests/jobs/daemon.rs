@@ -132,6 +132,17 @@ fn another_user_can_neither_join_nor_see_a_job_and_has_a_quota_apart() {
     let mut abroad = daemons[1].line_of(1001);
     abroad.send(&apply("theirs", 3, None));
     assert_refused(abroad, "another network namespace");
+    let visit = || FromRank::Visit(Place { job: 1, size: 1, rank: Rank(0) });
+    let mut beggar = asking(1003, visit());
+    let answers: Vec<_> = (0..200)
+        .map(|_| {
+            beggar.send(&FromRank::WantQueue("eth0".into(), Default::default()));
+            answer(&mut beggar)
+        })
+        .take_while(|it| matches!(it, ToRank::NoQueue(why) if why.contains("can set xdp-group")))
+        .collect();
+    assert!((100..200).contains(&answers.len()));
+    assert!(daemons[0].status()["nodes"].to_string().contains(r#""flood":1"#));
     let _second = daemons[0].line_of(1001);
     assert_refused(daemons[0].line_of(1001), "user 1001 holds 2 connections");
     assert!(matches!(answer(&mut asking(1002, apply("mine", 1, None))), ToRank::Admitted(_)));

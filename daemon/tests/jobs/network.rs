@@ -113,7 +113,8 @@ fn ranks_without_a_queue_use_udp_and_say_why() {
         let drivers: Vec<_> =
             endpoint.ranks().map(|rank| endpoint.driver(rank).unwrap().to_string()).collect();
         println!("{} {}", endpoint.rank(), drivers.join(" "));
-        Ok(())
+        // A peer that has left has no driver.
+        all_to_all(endpoint, 1, 8)
     });
     let Some(rsh) = among_hosts("pair") else { return };
     let ended = Job::of_this_test(&format!("-n 4 {}", across(&rsh, 2))).succeed();
