@@ -5,9 +5,12 @@ use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// New connections of one user each second, once twice its quota has come at once.
 const CONNECTIONS_PER_SECOND: u32 = 1000;
+/// Requests of one user at a time that involve the other daemons. More would crowd out their pings.
+const TURNS: usize = 16;
 
 /// What one user may hold at a time.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
@@ -78,6 +81,7 @@ struct Account {
     connections: Meter,
     queues: Meter,
     arrivals: Bucket,
+    turns: Arc<Semaphore>,
 }
 
 pub struct Accounts {
@@ -102,6 +106,7 @@ impl Accounts {
             connections: Meter::default(),
             queues: Meter::default(),
             arrivals: Bucket::new(rate, now),
+            turns: Semaphore::new(TURNS).into(),
         }))
     }
 
@@ -118,6 +123,11 @@ impl Accounts {
 
     pub fn charge_queue(&self, uid: u32) -> Result<Charge, Refusal> {
         self.with(uid, |account| account.queues.charge(uid, self.quota.queues, "queues"))
+    }
+
+    pub async fn await_turn(&self, uid: u32) -> OwnedSemaphorePermit {
+        let turns = self.with(uid, |account| account.turns.clone());
+        turns.acquire_owned().await.expect("it is never closed")
     }
 
     pub fn queues_lent(&self) -> u32 {

@@ -74,7 +74,14 @@ impl Node {
             Err(_) if !self.policy.serves_all_users => connection.next().await,
             Err(_) => Err(Reason::Slow.because(format!("it made no request within {PATIENCE:?}"))),
         };
-        match first? {
+        let first = first?;
+        let turn = match first {
+            Event::Message(FromRank::AskStatus | FromRank::Apply(_)) => {
+                Some(self.accounts.await_turn(client.uid).await)
+            }
+            _ => None,
+        };
+        match first {
             Event::Message(FromRank::AskStatus) => {
                 let viewer = (!client.is_operator()).then_some(client.uid);
                 let (own, others) = tokio::join!(self.status(viewer), roster.other_nodes(viewer));
@@ -86,6 +93,7 @@ impl Node {
             )),
             Event::Message(request) => {
                 let mut member = roster.admit(client, request, connection).await?;
+                drop(turn);
                 let ended = self.attend(&mut member, client, connection).await;
                 member.leave(*ended.as_ref().unwrap_or(&Departure::Died));
                 ended.map(drop)
