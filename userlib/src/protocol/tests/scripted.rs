@@ -261,7 +261,9 @@ fn a_former_senders_messages_earn_its_successor_no_credit_and_no_answer() {
         };
         let mut held = Vec::new();
         let [mut sender, mut receiver] = with_messages_of_a_former_sender(|receiver| {
-            held.extend(is_held.then(|| hold_all(receiver)).unwrap_or_default());
+            if is_held {
+                held = hold_all(receiver);
+            }
         });
         // The successor is in the middle of a message of its own.
         sender.send(4, 1000, Mode::Standard);
