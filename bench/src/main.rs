@@ -34,6 +34,9 @@ enum Command {
         /// Only one message a millisecond
         #[arg(long)]
         paced: bool,
+        /// Only while messages of SIZE go to the same rank
+        #[arg(long, conflicts_with_all = ["first", "paced"])]
+        beside: bool,
         #[command(flatten)]
         options: Options,
     },
@@ -142,6 +145,9 @@ fn run(command: Command) -> Result<()> {
         }
         Command::Latency { paced: true, options, .. } => {
             (options.cases(&[Work::Paced], &[8]), options)
+        }
+        Command::Latency { beside: true, options, .. } => {
+            (options.cases(&[Work::Beside], &[16 * M]), options)
         }
         Command::Latency { options, .. } => {
             let mut cases = options.cases(&[Work::Latency], &[8, 64, 256, K, 4 * K, 64 * K, M]);

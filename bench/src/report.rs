@@ -1,6 +1,6 @@
 //! Showing progress and results: tables, JSON lines, and a plot.
 
-use crate::compare::{UNISONO, UNSEALED};
+use crate::compare::UNISONO;
 use crate::summary::{FLOOR, Figures, Group};
 use crate::task::{Case, Work, show_size};
 use anyhow::{Context, Result};
@@ -98,7 +98,7 @@ fn json_line(
         for (name, fraction) in [("p99_ns", 0.99), ("p999_ns", 0.999), ("max_ns", 1.0)] {
             line[name] = figures.quantile(fraction).into();
         }
-    } else if case.work != Work::Matching {
+    } else if !matches!(case.work, Work::Matching | Work::Startup) {
         line["messages_per_s"] = (1e9 / median).round().into();
         line["bytes_per_s"] = (1e9 * case.size as f64 / median).round().into();
     }
@@ -185,10 +185,11 @@ impl Output {
                     }
                 }
             } else if let Some((driver, table)) = comparison(group) {
-                let line = show_time(group.line_ns);
+                let line = format!(", while a cache line took {}", show_time(group.line_ns));
+                let line = if group.line_ns > 0.0 { &line } else { "" };
                 writeln!(
                     out,
-                    "Median time a message {place}, Unisono over {driver}, while a cache line took {line}.\n\n{table}\n"
+                    "Median time a message {place}, Unisono over {driver}{line}.\n\n{table}\n"
                 )?;
             }
         }
@@ -216,7 +217,7 @@ impl Output {
 fn comparison(group: &Group) -> Option<(&str, Table)> {
     let rows: Vec<_> =
         group.rows.iter().filter_map(|(&case, row)| Some((case, row, of(row, UNISONO)?))).collect();
-    let driver = rows.first()?.2.driver.as_deref()?;
+    let driver = rows.first()?.2.driver.as_deref().unwrap_or("its default driver");
     let mut libraries: Vec<&str> = Vec::new();
     let mut fullest_first: Vec<_> = rows.iter().map(|(_, row, _)| *row).collect();
     fullest_first.sort_by_key(|row| std::cmp::Reverse(row.len()));
@@ -234,7 +235,7 @@ fn comparison(group: &Group) -> Option<(&str, Table)> {
     let lines = rows.iter().map(|&(case, row, ours)| {
         let gain = |figure: fn(&Figures) -> f64| {
             let peers =
-                row.iter().filter(|it| ![FLOOR, UNISONO, UNSEALED].contains(&it.library.as_str()));
+                row.iter().filter(|it| it.library != FLOOR && !it.library.starts_with(UNISONO));
             let best = peers.map(figure).min_by(f64::total_cmp);
             best.map(|best| format!("{:.2}x", best / figure(ours))).unwrap_or_default()
         };

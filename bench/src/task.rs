@@ -22,6 +22,8 @@ pub enum Work {
     First,
     /// Half of a round trip, one a millisecond
     Paced,
+    /// Half of an 8-byte round trip, while messages of SIZE go to the same rank
+    Beside,
     /// Blocking sends in one direction
     Stream,
     /// Non-blocking sends and receives in one direction, 64 at a time
@@ -30,6 +32,8 @@ pub enum Work {
     Handover,
     /// A message to self that matches one of SIZE posted receives, picked at random
     Matching,
+    /// A whole job that trades one message, from the command to its exit
+    Startup,
 }
 
 impl fmt::Display for Work {
@@ -41,7 +45,7 @@ impl fmt::Display for Work {
 impl Work {
     /// Whether each message is timed, which gives percentiles.
     pub fn is_round_trip(self) -> bool {
-        matches!(self, Self::Latency | Self::First | Self::Paced | Self::Handover)
+        matches!(self, Self::Latency | Self::First | Self::Paced | Self::Beside | Self::Handover)
     }
 }
 
@@ -58,7 +62,8 @@ impl Case {
         let (most, bytes) = if is_networked { (2_000, 4 << 20) } else { (20_000, 64 << 20) };
         let by_size = |most: usize| (bytes / self.size.max(1)).clamp(3, most);
         let count = match self.work {
-            Work::First => 1,
+            Work::First | Work::Startup => 1,
+            Work::Beside => 200,
             Work::Paced => 250,
             Work::Latency => by_size(most),
             Work::Stream => by_size(10 * most),

@@ -6,7 +6,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 pub const UNISONO: &str = "Unisono";
-pub const UNSEALED: &str = "Unisono, seal off";
+/// Unisono's other settings across a link: each one's name, and its flags.
+const VARIANTS: [(&str, &str); 3] = [
+    ("Unisono, seal off", "--seal off"),
+    ("Unisono, udp", "--driver udp"),
+    ("Unisono, tcp, seal off", "--driver tcp --seal off"),
+];
 const MPI_SOURCE: &str = include_str!("mpi.c");
 
 /// Where the two ranks run.
@@ -44,8 +49,8 @@ fn peers_directory() -> Option<PathBuf> {
 pub fn find(stage: &Stage, mut skip: impl FnMut(&Path, anyhow::Error)) -> Result<Vec<Contender>> {
     let bench = std::env::current_exe()?;
     let mut contenders = vec![launched(stage, UNISONO, &bench, "", "samples")?];
-    if stage.rsh.is_some() {
-        contenders.push(launched(stage, UNSEALED, &bench, "--seal off", "samples")?);
+    for (name, flags) in VARIANTS.into_iter().filter(|_| stage.rsh.is_some()) {
+        contenders.push(launched(stage, name, &bench, flags, "samples")?);
     }
     let peers = peers_directory().unwrap_or_default();
     let iceoryx2 = peers.join("iceoryx2/bin/unisono-bench");

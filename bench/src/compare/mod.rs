@@ -2,7 +2,7 @@
 
 mod contenders;
 
-pub use contenders::{UNISONO, UNSEALED};
+pub use contenders::UNISONO;
 
 use crate::report::{self, Output};
 use crate::summary::{self, Entry};
@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use contenders::{Contender, Stage};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 const WITH_HOSTS: &str = include_str!("../../../scripts/with-hosts");
 /// Set by that script, among its hosts.
@@ -24,6 +25,9 @@ pub struct Options {
     /// Measure across a veth pair between two test hosts; AF_XDP needs root
     #[arg(long)]
     net: bool,
+    /// Put a bridge between the hosts that drops this share of packets; needs nft
+    #[arg(long, requires = "net", value_name = "PERCENT", value_parser = clap::value_parser!(u8).range(..=20))]
+    loss: Option<u8>,
     /// The kinds of work [default: all]
     #[arg(long, value_delimiter = ',')]
     work: Vec<Work>,
@@ -48,9 +52,13 @@ impl Options {
             (Work::Latency, false) => {
                 &[8, 64, 256, K, 4 * K, 16 * K, 64 * K, 256 * K, M, 4 * M, 16 * M, 64 * M][..]
             }
-            (Work::Latency, true) => &[8, 64, 256, K, 4 * K, 64 * K, M],
+            (Work::Latency, true) => {
+                &[8, 64, 256, K, 4 * K, 16 * K, 64 * K, 256 * K, M, 4 * M, 16 * M, 64 * M]
+            }
             (Work::Stream, _) => &[8, K, 64 * K, M],
             (Work::First | Work::Paced | Work::Window, _) => &[8],
+            (Work::Beside, _) => &[16 * M],
+            (Work::Startup, _) => &[0],
             (Work::Handover, false) => &[4 * K, 64 * M],
             (Work::Matching, false) => &[1, 10_000],
             (Work::Handover | Work::Matching, true) => &[],
@@ -81,11 +89,17 @@ pub fn compare(options: &Options) -> Result<()> {
     if options.net && rsh.is_none() {
         let mut again = Command::new("bash");
         again
-            .args(["-c", WITH_HOSTS, "with-hosts", "pair"])
+            .args([
+                "-c",
+                WITH_HOSTS,
+                "with-hosts",
+                if options.loss.is_some() { "2" } else { "pair" },
+            ])
             .arg(std::env::current_exe()?)
             .args(std::env::args_os().skip(1));
         return Err(again.exec()).context("starting bash to make the test hosts");
     }
+    options.loss.map(drop_on_bridge).transpose()?;
     let allowed = rustix::thread::sched_getaffinity(None)?;
     let mut cpus = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
     let cpus = cpus.next().zip(cpus.next()).context("a comparison needs two CPUs")?.into();
@@ -116,7 +130,10 @@ pub fn compare(options: &Options) -> Result<()> {
                 continue;
             }
             match run(contender, &tasks, options.net) {
-                Ok(found) => entries.extend(found),
+                // The variants' floors are other devices'.
+                Ok(found) => {
+                    entries.extend(found.into_iter().filter(|it| turn == 0 || !it.sample.is_floor))
+                }
                 Err(error) if turn == 0 => return Err(error.context(UNISONO)),
                 Err(error) => {
                     progress.warn(format!("leaving out {}: {error:#}", contender.name));
@@ -126,9 +143,22 @@ pub fn compare(options: &Options) -> Result<()> {
         }
     }
     drop(progress);
-    let place =
-        if options.net { "across a veth pair, which is no physical NIC" } else { "on one host" };
-    options.output.show_comparison(&summary::summarize(entries), place)
+    let place = match (options.net, options.loss) {
+        (_, Some(percent)) => format!("across a bridge that drops {percent}% of packets"),
+        (true, None) => "across a veth pair, which is no physical NIC".into(),
+        (false, None) => "on one host".into(),
+    };
+    options.output.show_comparison(&summary::summarize(entries), &place)
+}
+
+fn drop_on_bridge(percent: u8) -> Result<()> {
+    let rule = format!("meta l4proto {{ tcp, udp }} numgen random mod 100 < {percent} drop");
+    let table = format!(
+        "table bridge loss {{ chain forward {{ type filter hook forward priority 0; {rule}; }}; }}"
+    );
+    let status = Command::new("ip").args(["netns", "exec", "switch", "nft", &table]).status()?;
+    ensure!(status.success(), "nft could not make the bridge drop packets");
+    Ok(())
 }
 
 /// Packets through the test host's interface so far.
@@ -145,12 +175,8 @@ pub struct Line {
     pub driver: Option<String>,
 }
 
-fn run(contender: &Contender, tasks: &[Task], is_networked: bool) -> Result<Vec<Entry>> {
-    let tasks: Vec<_> = tasks.iter().filter(|task| (contender.does)(task.case.work)).collect();
-    if tasks.is_empty() {
-        return Ok(Vec::new());
-    }
-    let packets_before = is_networked.then(packets_on_link).transpose()?;
+/// Runs a contender's job, and returns what it printed.
+fn launch(contender: &Contender, tasks: &[&Task]) -> Result<Vec<u8>> {
     let output = Command::new("timeout")
         .args(["--foreground", "--kill-after=5", RUN_TIMEOUT_S])
         .args(&contender.words)
@@ -165,12 +191,38 @@ fn run(contender: &Contender, tasks: &[Task], is_networked: bool) -> Result<Vec<
         output.status,
         String::from_utf8_lossy(&output.stderr).trim()
     );
+    Ok(output.stdout)
+}
+
+fn run(contender: &Contender, tasks: &[Task], is_networked: bool) -> Result<Vec<Entry>> {
+    let tasks = tasks.iter().filter(|task| (contender.does)(task.case.work));
+    let (startups, tasks): (Vec<_>, Vec<_>) =
+        tasks.partition(|task| task.case.work == Work::Startup);
+    let time_startup = |task: &Task| {
+        // The queue of the job before stays busy for a while.
+        std::thread::sleep(Duration::from_millis(100));
+        let start = Instant::now();
+        launch(contender, &[task])?;
+        let times_ns = vec![start.elapsed().as_nanos() as f32];
+        let sample = Sample { case: task.case, is_floor: false, line_ns: [0.0; 2], times_ns };
+        Ok(Entry { library: contender.name.clone(), driver: None, sample })
+    };
+    let mut entries = startups.into_iter().map(time_startup).collect::<Result<Vec<_>>>()?;
+    if !tasks.is_empty() {
+        entries.extend(take_samples(contender, &tasks, is_networked)?);
+    }
+    Ok(entries)
+}
+
+fn take_samples(contender: &Contender, tasks: &[&Task], is_networked: bool) -> Result<Vec<Entry>> {
+    let packets_before = is_networked.then(packets_on_link).transpose()?;
+    let printed = launch(contender, tasks)?;
     if let Some(before) = packets_before {
         let round_trips: usize =
             tasks.iter().filter(|task| task.case.work.is_round_trip()).map(|task| task.count).sum();
         let bytes: usize = tasks
             .iter()
-            .filter(|task| task.case.work != Work::Matching)
+            .filter(|task| !matches!(task.case.work, Work::Matching | Work::Beside))
             .map(|task| task.count * task.case.size)
             .sum();
         // With segmentation offload one counted packet holds up to 64 KiB.
@@ -179,7 +231,7 @@ fn run(contender: &Contender, tasks: &[Task], is_networked: bool) -> Result<Vec<
             bail!("it sent {packets} packets where {least} were due, so it did not use the link");
         }
     }
-    let lines = output.stdout.split(|&byte| byte == b'\n').filter(|line| line.starts_with(b"{"));
+    let lines = printed.split(|&byte| byte == b'\n').filter(|line| line.starts_with(b"{"));
     let entry = |line| {
         serde_json::from_slice(line).map(|Line { sample, driver }| Entry {
             library: contender.name.clone(),

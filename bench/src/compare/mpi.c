@@ -17,6 +17,7 @@
 #include <unistd.h>
 
 enum { WINDOW = 64, CELLS = 1024, PACE_NS = 1000000, SETTLE_US = 20000, MATCHING_TAGS = 1000 };
+enum { BULK_AT = 4096 };
 
 struct task {
     char work[16];
@@ -165,6 +166,38 @@ static float stream(size_t size, size_t count, int is_windowed) {
     return (float)(now() - start) / count;
 }
 
+/* An empty message ends a transfer, and one of a single byte the last. */
+static void beside_bulk(size_t size, size_t count, float *times) {
+    for (size_t timed = 0, is_last = 0; !is_last;) {
+        MPI_Request bulk;
+        MPI_Status status;
+        int len, is_done = 0;
+        if (rank == 1) {
+            MPI_Irecv(incoming + BULK_AT, size, MPI_BYTE, 0, 2, MPI_COMM_WORLD, &bulk);
+            for (size_t round = 0;; round++) {
+                MPI_Recv(incoming, 8, MPI_BYTE, 0, 1, MPI_COMM_WORLD, &status);
+                MPI_Get_count(&status, MPI_BYTE, &len);
+                if (len < 8) break;
+                send_one(8, round);
+            }
+            is_last = len;
+            MPI_Wait(&bulk, MPI_STATUS_IGNORE);
+            send_one(0, 0);
+            continue;
+        }
+        MPI_Isend(outgoing + BULK_AT, size, MPI_BYTE, 1, 2, MPI_COMM_WORLD, &bulk);
+        for (size_t round = 0; !is_done; round++) {
+            uint64_t start = now();
+            send_one(8, round);
+            receive_one(8, round);
+            if (timed < count) times[timed++] = (now() - start) / 2.0f;
+            MPI_Test(&bulk, &is_done, MPI_STATUS_IGNORE);
+        }
+        send_one(is_last = timed == count, 0);
+        receive_one(0, 0);
+    }
+}
+
 static float matching(size_t posted, size_t count) {
     MPI_Request *requests = calloc(posted, sizeof *requests);
     uint64_t *values = calloc(posted, sizeof *values), state = 1, start = 0;
@@ -191,7 +224,7 @@ static int is(const struct task *task, const char *work) { return strcmp(task->w
 
 static void measure(struct task *task) {
     size_t size = task->size, count = task->count, step = count < WINDOW ? count : WINDOW;
-    task->timed = is(task, "paced") || is(task, "latency") ? count : 1;
+    task->timed = is(task, "paced") || is(task, "latency") || is(task, "beside") ? count : 1;
     if (is(task, "first")) {
         lone_round_trips(size, 1, 0, task->times);
     } else if (is(task, "paced")) {
@@ -199,6 +232,9 @@ static void measure(struct task *task) {
     } else if (is(task, "latency")) {
         round_trips(size, count / 4 + 1, task->times);
         round_trips(size, count, task->times);
+    } else if (is(task, "beside")) {
+        beside_bulk(size, count / 4 + 1, task->times);
+        beside_bulk(size, count, task->times);
     } else if (is(task, "matching")) {
         if (rank == 0) task->times[0] = matching(size ? size : 1, count);
     } else {
@@ -230,6 +266,10 @@ int main(int argc, char **argv) {
     CPU_ZERO(&cpus);
     CPU_SET(atoi(argv[1 + rank]), &cpus);
     require(sched_setaffinity(0, sizeof cpus, &cpus) == 0, "cannot pin the rank");
+    if (strncmp(argv[3], "startup", 7) == 0) {
+        MPI_Sendrecv(NULL, 0, MPI_BYTE, other, 0, NULL, 0, MPI_BYTE, other, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        return MPI_Finalize();
+    }
 
     int count = argc - 3;
     struct task *tasks = calloc(count, sizeof *tasks);
@@ -239,7 +279,7 @@ int main(int argc, char **argv) {
         require(sscanf(argv[3 + i], "%15[a-z]:%zu:%zu", task->work, &task->size, &task->count) == 3, "bad task");
         require(task->size <= INT32_MAX, "MPI_Send takes no more than 2 GiB");
         task->times = (float *)touched(task->count * sizeof(float));
-        size_t need = is(task, "window") ? (task->size + 1) * WINDOW : task->size;
+        size_t need = is(task, "window") ? (task->size + 1) * WINDOW : task->size + BULK_AT;
         if (need > largest) largest = need;
     }
     outgoing = touched(largest);

@@ -6,6 +6,9 @@ use anyhow::Result;
 use unisono::{Endpoint, Rank, Tag};
 
 const TAG: Tag = Tag(1);
+const BULK_TAG: Tag = Tag(2);
+/// Where bulk lies in a buffer whose start short messages use.
+const BULK_AT: usize = 4096;
 const MATCHING_TAGS: u64 = 1000;
 
 /// Blocking calls on ordinary memory.
@@ -97,6 +100,57 @@ impl Pair for Handover<'_> {
     }
 }
 
+fn echo_until_told(short: &mut Blocking<'_>) -> Result<bool> {
+    let mut round = 0;
+    loop {
+        match short.endpoint.recv(short.other, TAG, short.incoming)?.bytes {
+            8 => short.send(8, round)?,
+            len => return Ok(len == 1),
+        }
+        round += 1;
+    }
+}
+
+fn time_until(
+    short: &mut Blocking<'_>,
+    times: &mut Vec<f32>,
+    count: usize,
+    is_done: impl Fn() -> bool,
+) -> Result<bool> {
+    for round in 0.. {
+        let start = unisono_drivers::now();
+        short.send(8, round).and_then(|()| short.recv(8, round))?;
+        times.push((unisono_drivers::now() - start) as f32 / 2.0);
+        if is_done() {
+            break;
+        }
+    }
+    short.send(usize::from(times.len() >= count), 0).map(|()| times.len() >= count)
+}
+
+/// Short round trips while `size` bytes go the same way. An empty message ends a transfer, and one
+/// of a single byte the last.
+fn beside_bulk(pair: &mut Blocking<'_>, size: usize, count: usize) -> Result<Vec<f32>> {
+    let Blocking { endpoint, other, .. } = *pair;
+    let (outgoing, bulk_out) = pair.outgoing.split_at_mut(BULK_AT);
+    let (incoming, bulk_in) = pair.incoming.split_at_mut(BULK_AT);
+    let mut short = Blocking { endpoint, other, outgoing, incoming };
+    let (mut times, mut is_last) = (Vec::with_capacity(count), false);
+    while !is_last {
+        is_last = endpoint.scope(|scope| {
+            if !short.is_first() {
+                scope.irecv(other, BULK_TAG, &mut bulk_in[..size])?;
+                return Ok(echo_until_told(&mut short));
+            }
+            let bulk = scope.isend(other, BULK_TAG, &bulk_out[..size])?;
+            Ok(time_until(&mut short, &mut times, count, || endpoint.test(&bulk)))
+        })??;
+        if short.is_first() { short.recv(0, 0) } else { short.send(0, 0) }?;
+    }
+    times.truncate(count);
+    Ok(times)
+}
+
 /// The mean time to send to self, match one of `posted` receives, and post it again.
 fn matching(endpoint: &Endpoint, posted: usize, count: usize) -> Result<Vec<f32>> {
     let rank = endpoint.rank();
@@ -141,7 +195,7 @@ impl Buffers {
         let need = |Task { case, .. }: &Task| match case.work {
             Work::Window => case.size.max(1) * WINDOW,
             Work::Handover | Work::Matching => 0,
-            _ => case.size,
+            _ => case.size + BULK_AT,
         };
         let len = tasks.iter().map(need).max().unwrap_or(0);
         Self([Memory::new(len), Memory::new(len)])
@@ -154,6 +208,10 @@ impl Buffers {
         match task.case.work {
             Work::Window => work::time(&mut Windowed(blocking), task),
             Work::Handover => work::time(&mut Handover(endpoint, other), task),
+            Work::Beside => {
+                beside_bulk(&mut blocking, task.case.size, task.count / 4 + 1)?;
+                beside_bulk(&mut blocking, task.case.size, task.count)
+            }
             Work::Matching if blocking.is_first() => matching(endpoint, task.case.size, task.count),
             Work::Matching => Ok(Vec::new()),
             _ => work::time(&mut blocking, task),

@@ -47,7 +47,7 @@ impl Recorder {
 /// The bare work that `task` is measured against.
 fn floor_of(task: Task) -> Option<Task> {
     match task.case.work {
-        Work::First | Work::Matching => None,
+        Work::First | Work::Beside | Work::Matching | Work::Startup => None,
         Work::Handover => Some(Task { case: Case { size: 0, ..task.case }, ..task }),
         _ => Some(task),
     }
@@ -60,7 +60,11 @@ pub fn measure(
     tasks: &[Task],
     mut on_progress: impl FnMut(usize),
 ) -> Result<Vec<Sample>> {
-    let is_networked = endpoint.driver(Rank(1 - endpoint.rank().0))? != Driver::Shm;
+    if tasks.iter().all(|task| task.case.work == Work::Startup) {
+        return meet(&endpoint).map(|()| Vec::new());
+    }
+    let driver = endpoint.driver(Rank(1 - endpoint.rank().0))?;
+    let is_networked = driver != Driver::Shm;
     let mut buffers = library::Buffers::for_tasks(tasks);
     let mut first = None;
     if let Some(&task) = tasks.first().filter(|task| task.case.work == Work::First) {
@@ -89,7 +93,7 @@ pub fn measure(
             })?;
         }
     }
-    if is_networked {
+    if matches!(driver, Driver::Xdp | Driver::Udp) {
         let prepared = bare_link::Prepared::new(&endpoint)?;
         drop(endpoint);
         let mut link = prepared.open()?;

@@ -1,7 +1,7 @@
 //! The timed loops, written once for every way of moving a message. `mpi.c` mirrors them.
 
 use crate::task::{PACE_NS, Task, Work};
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use unisono_drivers::now;
 
 /// A way to move messages between ranks 0 and 1.
@@ -79,7 +79,10 @@ pub fn time(pair: &mut impl Pair, Task { case, count }: Task) -> Result<Vec<f32>
             round_trips(pair, case.size, count / 4 + 1)?;
             round_trips(pair, case.size, count)
         }
-        Work::Stream | Work::Window | Work::Matching => {
+        Work::Beside | Work::Matching | Work::Startup => {
+            bail!("{} is not timed on a pair", case.work)
+        }
+        Work::Stream | Work::Window => {
             stream(pair, case.size, (count / 4).next_multiple_of(count.min(crate::task::WINDOW)))?;
             stream(pair, case.size, count).map(|mean| vec![mean])
         }

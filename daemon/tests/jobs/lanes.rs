@@ -190,9 +190,10 @@ fn a_partition_heals_with_nothing_lost_and_a_host_gone_for_good_is_named() {
         }
         exchange(endpoint, 4)?;
         all_to_all(endpoint, 1, 8)?;
-        if is_first {
-            drop_on_bridge("drop");
+        if !is_first {
+            std::thread::sleep(JOB_TIME_LIMIT);
         }
+        drop_on_bridge("drop");
         // Only waiting, with nothing in flight, must be enough to learn of it.
         let error = endpoint.recv::<u8>(Any, 99, &mut []).unwrap_err();
         assert!(matches!(error, Error::PeerGone { rank, .. } if rank == other(endpoint)));
@@ -200,8 +201,7 @@ fn a_partition_heals_with_nothing_lost_and_a_host_gone_for_good_is_named() {
     });
     let Some(rsh) = among_hosts("2") else { return };
     run_pair(&rsh, "--host-timeout-s 5")
-        .expect(1, "has not answered for 5 s")
-        .expect(1, "is gone: its host h");
+        .expect(1, "rank 1 is gone: its host h2 has not answered for 5 s");
 }
 
 #[test]
