@@ -96,7 +96,12 @@ pub fn measure(
     if matches!(driver, Driver::Xdp | Driver::Udp) {
         let prepared = bare_link::Prepared::new(&endpoint)?;
         drop(endpoint);
-        let mut link = prepared.open()?;
+        // A queue from the daemon is the endpoint's alone.
+        let Ok(mut link) =
+            prepared.open().inspect_err(|why| eprintln!("there is no floor: {why:#}"))
+        else {
+            return Ok(recorder.samples);
+        };
         for (task, floor) in tasks.iter().filter_map(|&task| Some((task, floor_of(task)?))) {
             let mut is_lost = false;
             recorder.record(task.case, true, |_| {

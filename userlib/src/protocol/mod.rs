@@ -136,7 +136,9 @@ impl<T: Transport> Engine<T> {
     /// Takes in frames from every peer and sends what is due. Returns whether anything moved.
     #[inline(never)]
     pub fn progress(&mut self, how: Flush) -> bool {
-        self.take_frames(None, |_| false) | self.pump(how)
+        // Frames past the last posted receive are cheaper to receive from the transport later.
+        let had_posted = !self.core.posted.is_empty();
+        self.take_frames(None, |core| had_posted && core.posted.is_empty()) | self.pump(how)
     }
 
     /// Takes in a bounded number of frames, until `is_enough`. Returns whether there was any.
