@@ -97,6 +97,17 @@ impl Transport for Lanes {
     }
 
     #[inline(always)]
+    fn send_with_tail(
+        &mut self,
+        peer: Rank,
+        head: usize,
+        fill: impl FnOnce(&mut [u8]),
+        tail: &[u8],
+    ) -> Result<(), Refusal> {
+        on_lane!(self, peer, [&mut] lane => lane.send_with_tail(peer, head, fill, tail))
+    }
+
+    #[inline(always)]
     fn flush(&mut self, how: Flush) {
         if let Some(net) = &mut self.net {
             net.flush(how);

@@ -145,6 +145,27 @@ impl Seal {
         }
     }
 
+    /// Like [`close`](Self::close), for a packet whose bytes from `at` on are still in `rest`. Only
+    /// padding may follow them. It reads `rest` once, where a copy and a seal would twice.
+    #[inline]
+    pub fn close_around(&self, number: u64, packet: &mut [u8], at: usize, rest: &[u8]) {
+        let Method::Aegis { narrow, wide } = &self.0 else {
+            packet[at..][..rest.len()].copy_from_slice(rest);
+            return self.close(number, packet);
+        };
+        let (covered, trailer) = packet.split_at_mut(packet.len() - TAG_BYTES);
+        let (header, body) = covered.split_at_mut(HEADER_BYTES);
+        with_cipher!(narrow, wide, number, body.len(), cipher => {
+            let (before, after) = body.split_at_mut(at - HEADER_BYTES);
+            let (room, padding) = after.split_at_mut(rest.len());
+            let mut encryptor = cipher.encryptor(header);
+            encryptor.update_in_place(before);
+            encryptor.update(rest, room);
+            encryptor.update_in_place(padding);
+            trailer.copy_from_slice(&encryptor.finalize());
+        });
+    }
+
     /// Verifies `packet` and opens it in place. Returns the length of its body.
     #[inline]
     pub fn open(&self, number: u64, packet: &mut [u8]) -> Option<usize> {
@@ -229,6 +250,9 @@ mod tests {
             let mut packet = vec![5; HEADER_BYTES + len + TAG_BYTES];
             seal.close(3, &mut packet);
             assert!(!packet[HEADER_BYTES..].windows(8).any(|window| window == [5; 8]));
+            let mut fused = vec![5; packet.len()];
+            seal.close_around(3, &mut fused, HEADER_BYTES + 24, &vec![5; len - 27]);
+            assert!(fused == packet);
             assert_eq!(seal.open(4, &mut packet.clone()), None);
             assert_eq!(seal.open(3, &mut packet), Some(len));
             assert!(packet[..HEADER_BYTES + len].iter().all(|&byte| byte == 5));

@@ -45,6 +45,24 @@ pub trait Sink {
     fn lost(&mut self, peer: Rank, loss: Loss);
 }
 
+/// What writes a whole frame, from what writes its head.
+#[inline(always)]
+pub(crate) fn join(
+    head: usize,
+    fill: impl FnOnce(&mut [u8]),
+    tail: &[u8],
+) -> impl FnOnce(&mut [u8]) {
+    #[inline(always)]
+    move |frame| {
+        let (start, rest) = frame.split_at_mut(head);
+        fill(start);
+        // An empty slice points at no page, and `memcpy`'s masked load would trap to microcode.
+        if !tail.is_empty() {
+            rest.copy_from_slice(tail);
+        }
+    }
+}
+
 /// Carries frames reliably and in order to each peer.
 pub trait Transport {
     /// The time by this transport's clock, which is virtual in a simulation.
@@ -64,6 +82,19 @@ pub trait Transport {
     /// sent. The frame may wait for [`flush`](Self::flush).
     fn send(&mut self, peer: Rank, len: usize, fill: impl FnOnce(&mut [u8]))
     -> Result<(), Refusal>;
+
+    /// Like [`send`](Self::send), for a frame of `head` bytes that `fill` writes and then `tail`,
+    /// which a transport may be able to send without copying it first.
+    #[inline(always)]
+    fn send_with_tail(
+        &mut self,
+        peer: Rank,
+        head: usize,
+        fill: impl FnOnce(&mut [u8]),
+        tail: &[u8],
+    ) -> Result<(), Refusal> {
+        self.send(peer, head + tail.len(), join(head, fill, tail))
+    }
 
     /// Sends the frames taken so far on their way.
     fn flush(&mut self, _how: Flush) {}

@@ -2,7 +2,7 @@
 
 use crate::{Doing, Nanos};
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::io::Result;
+use rustix::io::{DupFlags, Result};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use unisono_uapi::launch::HostId;
@@ -65,6 +65,37 @@ pub fn this_host() -> std::io::Result<HostId> {
         std::fs::read_to_string("/proc/sys/kernel/random/boot_id").doing("reading the boot id")?;
     let network = rustix::fs::stat("/proc/thread-self/ns/net");
     Ok(HostId { machine, network: network.doing("finding the network namespace")?.st_ino })
+}
+
+/// A descriptor number that lasts while what it stands for changes, so that sleepers can keep it.
+#[derive(Debug)]
+pub(crate) struct Slot {
+    current: OwnedFd,
+    /// Never readable.
+    silent: OwnedFd,
+}
+
+impl Slot {
+    pub fn new() -> std::io::Result<Self> {
+        let silent = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC)?;
+        Ok(Self { current: silent.try_clone()?, silent })
+    }
+
+    pub fn fill(&mut self, with: impl AsFd) -> Result<()> {
+        rustix::io::dup3(with, &mut self.current, DupFlags::CLOEXEC)
+    }
+
+    pub fn clear(&mut self) {
+        // With both numbers open, it cannot fail.
+        let _ = rustix::io::dup3(&self.silent, &mut self.current, DupFlags::CLOEXEC);
+    }
+}
+
+impl AsFd for Slot {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.current.as_fd()
+    }
 }
 
 /// `nanos` for a system call.

@@ -2,10 +2,9 @@
 
 use super::port::{Io, Map, Port, Way};
 use crate::udp::Udp;
+use crate::unix::Slot;
 use crate::xdp::{Grant, Queue};
 use crate::{Link, Nanos};
-use rustix::event::{EventfdFlags, eventfd};
-use rustix::io::{DupFlags, dup3};
 use std::collections::VecDeque;
 use std::io;
 use std::net::IpAddr;
@@ -14,8 +13,6 @@ use unisono_uapi::Rank;
 use unisono_uapi::net::{NetCard, QueueTerms};
 use unisono_uapi::packet::MIN_DATAGRAM;
 
-/// Without io_uring: empty polls for which the socket is still read after it last held a datagram.
-const SOCKET_WARMTH: u32 = 256;
 /// Timeouts in a row after which datagrams go by every way.
 const SEARCH_AFTER_TIMEOUTS: u32 = 2;
 /// And after which the neighbour is looked up again, and TCP tried as a tunnel.
@@ -53,23 +50,16 @@ struct Path {
 pub struct NetLink {
     udp: Udp,
     queue: Option<Queue>,
-    /// The queue's socket or a silent stand-in, under a number that never changes.
-    queue_descriptor: OwnedFd,
+    queue_descriptor: Slot,
     paths: Vec<Path>,
     map: Map,
     io: Io,
     has_streams: bool,
     /// Where the last datagram came from, unless through the tunnel.
     source: Option<IpAddr>,
-    /// Polls that still include the socket. It costs a system call, so it is skipped while cold.
-    socket_polls: u32,
     bypassed: u64,
     pub(super) to_tunnel: Vec<(Rank, Vec<u8>)>,
     from_tunnel: VecDeque<Vec<u8>>,
-}
-
-fn silent_descriptor() -> io::Result<OwnedFd> {
-    Ok(eventfd(0, EventfdFlags::CLOEXEC)?)
 }
 
 impl NetLink {
@@ -77,18 +67,19 @@ impl NetLink {
     pub fn new(port: Port, ranks: usize) -> io::Result<(Self, OwnedFd)> {
         let mut udp = Udp::new(port.udp, !port.card.may_bypass)?;
         if port.io == Io::Uring {
+            udp.set_quickest(false);
             udp.use_ring();
         }
         let link = Self {
             udp,
             queue: None,
-            queue_descriptor: silent_descriptor()?,
+            queue_descriptor: Slot::new()?,
             paths: (0..ranks).map(|_| Path::default()).collect(),
             map: port.map,
             io: port.io,
             has_streams: port.card.has_streams,
             source: None,
-            socket_polls: 0,
+
             bypassed: 0,
             to_tunnel: Vec::new(),
             from_tunnel: VecDeque::new(),
@@ -150,7 +141,8 @@ impl NetLink {
     pub fn adopt_queue(&mut self, grant: Grant) -> io::Result<()> {
         let port = std::net::SocketAddr::try_from(rustix::net::getsockname(&self.udp)?)?.port();
         let queue = Queue::adopt(grant, port, self.paths.len())?;
-        dup3(&queue, &mut self.queue_descriptor, DupFlags::CLOEXEC)?;
+        self.queue_descriptor.fill(&queue)?;
+        self.udp.set_quickest(false);
         self.queue = Some(queue);
         if self.io != Io::Sockets {
             self.udp.use_ring();
@@ -160,12 +152,9 @@ impl NetLink {
 
     /// Gives the queue up. What it held is lost, as any datagram may be.
     pub fn drop_queue(&mut self) {
-        // The socket's own number, just freed, makes room for the stand-in.
-        if self.queue.take().map(drop).is_some()
-            && let Ok(silent) = silent_descriptor()
-        {
-            let _ = dup3(silent, &mut self.queue_descriptor, DupFlags::CLOEXEC);
-        }
+        self.queue = None;
+        self.udp.set_quickest(self.io != Io::Uring);
+        self.queue_descriptor.clear();
     }
 
     /// The terms of the queue, if there is one.
@@ -182,11 +171,6 @@ impl NetLink {
     /// The datagrams received through AF_XDP.
     pub fn bypassed(&self) -> u64 {
         self.bypassed
-    }
-
-    /// Has the next polls read the socket, where that takes a system call.
-    pub(super) fn expect_datagrams(&mut self) {
-        self.socket_polls = self.socket_polls.max(1);
     }
 
     pub(super) fn take_from_tunnel(&mut self, datagram: Vec<u8>) {
@@ -257,11 +241,9 @@ impl Link for NetLink {
 
     #[inline]
     fn recv<R>(&mut self, read: impl FnOnce(&[u8]) -> R) -> Option<R> {
-        let may_call = self.socket_polls > 0 || self.queue.is_none();
-        self.socket_polls = self.socket_polls.saturating_sub(1);
-        if self.udp.fetch(may_call) {
+        if self.udp.fetch() {
             let (source, datagram) = self.udp.fetched();
-            (self.source, self.socket_polls) = (Some(source), SOCKET_WARMTH);
+            self.source = Some(source);
             return Some(read(datagram));
         }
         if let Some(datagram) = self.from_tunnel.pop_front() {
@@ -275,7 +257,7 @@ impl Link for NetLink {
     }
 
     fn attend(&mut self) {
-        self.expect_datagrams();
+        self.udp.expect();
         self.flush();
     }
 
@@ -308,6 +290,7 @@ impl Link for NetLink {
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
-        vec![self.udp.as_fd().as_raw_fd(), self.queue_descriptor.as_raw_fd()]
+        let [main, favourite] = self.udp.descriptors();
+        vec![main, favourite, self.queue_descriptor.as_fd().as_raw_fd()]
     }
 }

@@ -242,6 +242,21 @@ impl Transport for Net {
     }
 
     #[inline]
+    fn send_with_tail(
+        &mut self,
+        peer: Rank,
+        head: usize,
+        fill: impl FnOnce(&mut [u8]),
+        tail: &[u8],
+    ) -> Result<(), Refusal> {
+        if tail.len() > self.datagrams.frame_limit(peer) {
+            self.streams.send_with_tail(peer, head, fill, tail)
+        } else {
+            self.send(peer, head + tail.len(), crate::transport::join(head, fill, tail))
+        }
+    }
+
+    #[inline]
     fn flush(&mut self, how: Flush) {
         self.datagrams.flush(how);
         self.streams.flush(how);

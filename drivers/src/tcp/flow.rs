@@ -13,9 +13,9 @@ use crate::seal::{Identity, Party, Purpose, Seal};
 use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, RawFd};
 use unisono_uapi::Rank;
-use unisono_uapi::packet::{HEADER_BYTES, TAG_BYTES, record_bytes};
+use unisono_uapi::packet::{HEADER_BYTES, RECORD_PREFIX, TAG_BYTES, record_bytes};
 use unisono_uapi::stream::{ACK_NOW, Header, WINDOW};
-use zerocopy::{FromZeros, IntoBytes};
+use zerocopy::IntoBytes;
 
 /// Frames are joined up to this size. A parcel this long leaves without waiting for a flush.
 pub const LONG_PARCEL: usize = 16 << 10;
@@ -33,6 +33,7 @@ const MOST_WIRES: usize = 32;
 
 #[derive(Debug)]
 struct Parcel {
+    /// Without bytes if it went straight to the socket.
     filled: Filled,
     flags: u8,
     is_sealed: bool,
@@ -49,6 +50,9 @@ pub struct Flow {
     pub redial: Redial,
     /// Whether this side has wanted a connection, and so keeps one up on each way.
     pub is_caller: bool,
+    has_one_way: bool,
+    /// A parcel that was not kept may have been lost.
+    pub is_broken: bool,
     pub burst: Burst,
     /// Whether it is on the lane's list of flows to service.
     pub is_listed: bool,
@@ -69,6 +73,13 @@ pub struct Flow {
     opener: Seal,
 }
 
+/// Writes the header of `bytes`, which ends with room for the trailer, and seals it.
+#[inline]
+fn seal(closer: &Seal, header: Header, bytes: &mut [u8]) {
+    bytes[..HEADER_BYTES].copy_from_slice(header.as_bytes());
+    closer.close(header.number.get(), bytes);
+}
+
 impl Flow {
     pub fn new(identity: &Identity, peer: Party, ways: usize) -> Self {
         Self {
@@ -77,6 +88,8 @@ impl Flow {
             latest: -1,
             redial: Redial::new(ways),
             is_caller: false,
+            has_one_way: ways == 1,
+            is_broken: false,
             burst: Burst::default(),
             is_listed: false,
             parcels: VecDeque::new(),
@@ -139,25 +152,63 @@ impl Flow {
         self.parcels.back().map(|last| last.filled.len)
     }
 
-    /// Writes the header of `bytes`, which ends with room for the trailer, and seals it.
-    #[inline]
-    fn seal(
-        closer: &Seal,
-        number: &mut u64,
-        inflow: &mut Inflow,
-        header: Header,
-        bytes: &mut [u8],
-    ) {
-        let len = (bytes.len() - HEADER_BYTES - closer.trailer_bytes()) as u32;
-        let header = Header {
-            len: len.into(),
-            number: (*number).into(),
-            ack: inflow.take_ack().0.into(),
-            ..header
+    /// Makes a parcel of one long frame, reading `tail` only once, unless the window is full.
+    ///
+    /// Unsealed and with no other way to send it again by, `tail` goes straight to the socket.
+    pub fn append_long(
+        &mut self,
+        pool: &mut Pool,
+        head: usize,
+        fill: impl FnOnce(&mut [u8]),
+        tail: &[u8],
+        watcher: &Watcher,
+    ) -> Option<()> {
+        let is_direct =
+            self.has_one_way && self.closer.trailer_bytes() == 0 && !self.wires.is_empty();
+        let direct = if is_direct { Some(self.pick(0)?) } else { None };
+        (self.parcels.len() < WINDOW).then_some(())?;
+        let (len, tail_at) = (head + tail.len(), HEADER_BYTES + RECORD_PREFIX + head);
+        let mut filled = Filled { bytes: pool.take(), len: HEADER_BYTES };
+        filled.append_record(len, |frame| fill(&mut frame[..head]));
+        let header = self.header(0, Some(self.parcels.len()), filled.len);
+        filled.bytes[..HEADER_BYTES].copy_from_slice(header.as_bytes());
+        let Some(index) = direct else {
+            filled.len += self.closer.trailer_bytes();
+            self.closer.close_around(
+                header.number.get(),
+                &mut filled.bytes[..filled.len],
+                tail_at,
+                tail,
+            );
+            self.parcels.push_back(Parcel { filled, flags: 0, is_sealed: true, carrier: None });
+            return Some(());
         };
-        bytes[..HEADER_BYTES].copy_from_slice(header.as_bytes());
-        closer.close(*number, bytes);
-        *number += 1;
+        let parts =
+            [&filled.bytes[..tail_at], tail, &filled.bytes[tail_at + tail.len()..filled.len]];
+        let written = self.wires[index].write(self.peer, parts, watcher);
+        pool.give(std::mem::take(&mut filled.bytes));
+        let carrier = Some(self.wires[index].socket.as_raw_fd());
+        self.parcels.push_back(Parcel { filled, flags: 0, is_sealed: true, carrier });
+        written.unwrap_or_else(|Cut| self.cut(index, watcher));
+        Some(())
+    }
+
+    /// The header of the parcel at `index`, or of a bare acknowledgement, `len` bytes with its body.
+    #[inline]
+    fn header(&mut self, mut flags: u8, index: Option<usize>, len: usize) -> Header {
+        self.bytes_since_ack_request += len;
+        if index.is_some() && self.bytes_since_ack_request >= ACK_EVERY_BYTES {
+            (flags, self.bytes_since_ack_request) = (flags | ACK_NOW, 0);
+        }
+        self.next_number += 1;
+        Header {
+            flags,
+            reserved: Default::default(),
+            len: ((len - HEADER_BYTES) as u32).into(),
+            number: self.next_number.into(),
+            segment: self.first.wrapping_add(index.unwrap_or(0) as u32).into(),
+            ack: self.inflow.take_ack().0.into(),
+        }
     }
 
     /// The connection on which `len` bytes would arrive first, unless it has no room.
@@ -165,7 +216,7 @@ impl Flow {
     fn pick(&mut self, len: usize) -> Option<usize> {
         let index = if self.wires.len() < 2 {
             0
-        } else if len < LONG_PARCEL {
+        } else if len < LONG_PARCEL || self.has_one_way {
             self.index_of(self.latest).unwrap_or(0)
         } else {
             let now = crate::now();
@@ -216,35 +267,28 @@ impl Flow {
         blocked.is_some()
     }
 
-    /// Hands parcels to the connections while they have room. Returns the last one used.
+    /// Hands parcels to the connections while they have room.
     #[inline]
-    pub fn send_parcels(&mut self, watcher: &Watcher) -> Option<RawFd> {
-        let mut used = None;
+    pub fn send_parcels(&mut self, watcher: &Watcher) {
         while let Some(parcel) = self.parcels.get(self.carried) {
             if parcel.carrier.is_some() {
                 self.carried += 1;
                 continue;
             }
-            let Some(index) = self.pick(parcel.filled.len) else { break };
+            let (flags, len, is_sealed) = (parcel.flags, parcel.filled.len, parcel.is_sealed);
+            let Some(index) = self.pick(len) else { break };
+            let header = (!is_sealed).then(|| self.header(flags, Some(self.carried), len));
             let (parcel, wire) = (&mut self.parcels[self.carried], &mut self.wires[index]);
-            if !std::mem::replace(&mut parcel.is_sealed, true) {
-                self.bytes_since_ack_request += parcel.filled.len;
-                let mut header = Header { flags: parcel.flags, ..Header::new_zeroed() };
-                header.segment = self.first.wrapping_add(self.carried as u32).into();
-                if self.bytes_since_ack_request >= ACK_EVERY_BYTES {
-                    (header.flags, self.bytes_since_ack_request) = (header.flags | ACK_NOW, 0);
-                }
-                parcel.filled.len += self.closer.trailer_bytes();
-                let bytes = &mut parcel.filled.bytes[..parcel.filled.len];
-                Self::seal(&self.closer, &mut self.next_number, &mut self.inflow, header, bytes);
+            if let Some(header) = header {
+                (parcel.filled.len, parcel.is_sealed) = (len + self.closer.trailer_bytes(), true);
+                seal(&self.closer, header, &mut parcel.filled.bytes[..parcel.filled.len]);
             }
             parcel.carrier = Some(wire.socket.as_raw_fd());
-            match wire.write(self.peer, &parcel.filled.bytes[..parcel.filled.len], watcher) {
-                Ok(()) => used = parcel.carrier,
-                Err(Cut) => self.cut(index, watcher),
+            if wire.write(self.peer, [&parcel.filled.bytes[..parcel.filled.len]], watcher).is_err()
+            {
+                self.cut(index, watcher);
             }
         }
-        used
     }
 
     /// Whether the sender should look for acknowledgements now.
@@ -258,14 +302,9 @@ impl Flow {
         let Some(index) = self.pick(0) else { return false };
         let mut room = [0; HEADER_BYTES + TAG_BYTES];
         let bytes = &mut room[..HEADER_BYTES + self.closer.trailer_bytes()];
-        Self::seal(
-            &self.closer,
-            &mut self.next_number,
-            &mut self.inflow,
-            Header::new_zeroed(),
-            bytes,
-        );
-        if self.wires[index].write(self.peer, bytes, watcher).is_err() {
+        let header = self.header(0, None, HEADER_BYTES);
+        seal(&self.closer, header, bytes);
+        if self.wires[index].write(self.peer, [bytes], watcher).is_err() {
             self.cut(index, watcher);
         }
         true
@@ -291,8 +330,10 @@ impl Flow {
         for parcel in
             self.parcels.iter_mut().filter(|it| it.carrier == Some(wire.socket.as_raw_fd()))
         {
-            parcel.carrier = None;
-            self.retransmits += 1;
+            let is_kept = !parcel.filled.bytes.is_empty();
+            parcel.carrier = (!is_kept).then_some(-1);
+            self.retransmits += u64::from(is_kept);
+            self.is_broken |= !is_kept;
         }
         (self.carried, self.stall_at) = (0, None);
         if self.parcels_heard > 0 {
@@ -354,7 +395,11 @@ impl Flow {
     fn on_ack(&mut self, pool: &mut Pool, ack: u32) {
         let count = ack.wrapping_sub(self.first) as usize;
         if self.parcels.get(count.wrapping_sub(1)).is_some_and(|newest| newest.is_sealed) {
-            self.parcels.drain(..count).for_each(|parcel| pool.give(parcel.filled.bytes));
+            self.parcels
+                .drain(..count)
+                .map(|parcel| parcel.filled.bytes)
+                .filter(|bytes| !bytes.is_empty())
+                .for_each(|bytes| pool.give(bytes));
             (self.first, self.carried, self.stall_at) =
                 (ack, self.carried.saturating_sub(count), None);
         }
@@ -368,8 +413,11 @@ impl Flow {
     /// Sends what there is room for and acknowledgements due by `ack_by`, and gives up a stalled
     /// connection. Returns when it next needs to be called.
     pub fn service(&mut self, now: Nanos, ack_by: Nanos, watcher: &Watcher) -> Nanos {
-        let in_doubt =
-            self.parcels.front().and_then(|oldest| oldest.carrier).filter(|_| self.wires.len() > 1);
+        let in_doubt = self
+            .parcels
+            .front()
+            .and_then(|oldest| oldest.carrier)
+            .filter(|_| self.wires.len() > 1 && !self.has_one_way);
         self.stall_at = in_doubt.map(|_| self.stall_at.unwrap_or(now + STALL));
         if self.stall_at.is_some_and(|due| due <= now)
             && let Some(index) = in_doubt.and_then(|fd| self.index_of(fd))

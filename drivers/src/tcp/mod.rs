@@ -23,12 +23,12 @@ use std::net::SocketAddr;
 use std::os::fd::{OwnedFd, RawFd};
 use tether::Tethers;
 use unisono_uapi::Rank;
-use unisono_uapi::frame::BEGIN_OFFSET;
 use unisono_uapi::net::LaneReport;
-use unisono_uapi::packet::{HEADER_BYTES, RECORD_PREFIX, split_record};
+use unisono_uapi::packet::{HEADER_BYTES, RECORD_PREFIX, TAG_BYTES, split_record};
 use unisono_uapi::stream::{FOR_DATA, FOR_TETHER, MAX_BODY, TUNNELLED, WINDOW};
 use wire::Wire;
 
+const PARCEL_OVERHEAD: usize = HEADER_BYTES + RECORD_PREFIX + TAG_BYTES;
 /// Beside another lane: empty polls for which a connection is still read after its last use.
 const WARMTH: u32 = 128;
 /// Polls between looks at the other sockets and the clock, while a connection is being read.
@@ -230,15 +230,16 @@ impl Tcp {
     #[inline]
     fn send_parcels(&mut self, peer: Rank) {
         let Some(flow) = self.flows[peer.index()].as_deref_mut() else { return };
-        if let Some(fd) = flow.send_parcels(&self.watcher) {
-            self.warm = Some((peer, fd, WARMTH));
-        }
+        flow.send_parcels(&self.watcher);
         self.wants_poll |= flow.has_unsent();
         if flow.wires.is_empty() {
             self.connect(peer);
-        } else if flow.is_filling() && self.inbox.packets() < WINDOW {
+            return;
+        }
+        let fd = flow.latest_wire();
+        self.warm = Some((peer, fd, WARMTH));
+        if flow.is_filling() && self.inbox.packets() < WINDOW {
             // A caller that only sends must see acknowledgements too.
-            let fd = flow.latest_wire();
             self.receive(peer, fd);
             self.wants_poll |= self.inbox.has_frames();
         }
@@ -353,6 +354,12 @@ impl Tcp {
         for &peer in if is_full_round { &self.open } else { &self.changed } {
             let Some(flow) = self.flows[peer.index()].as_deref_mut() else { continue };
             self.next_deadline = self.next_deadline.min(flow.service(now, ack_by, &self.watcher));
+            if std::mem::take(&mut flow.is_broken) {
+                self.losses.push((
+                    peer,
+                    Loss::Broken("its only connection broke with data on the way".into()),
+                ));
+            }
             if flow.wants_wires() {
                 flow.redial
                     .take_due(now)
@@ -430,11 +437,39 @@ impl Transport for Tcp {
         MAX_BODY - RECORD_PREFIX
     }
 
-    /// The receiver opens one parcel while the sender seals the next.
+    /// The receiver opens one parcel while the sender seals the next. The kernel's work goes by
+    /// packets of up to 64 KiB, so a parcel fills whole ones.
     #[inline]
-    fn best_frame(&self, _peer: Rank, len: usize) -> usize {
-        let _ = (len, BEGIN_OFFSET);
-        64_000
+    fn best_frame(&self, peer: Rank, len: usize) -> usize {
+        let packet = self
+            .flow(peer)
+            .and_then(|flow| flow.wires.first())
+            .map_or(LONG_PARCEL, |it| it.packet_bytes);
+        let packets = if len == 0 { 1 } else { 2 };
+        (packets * packet - PARCEL_OVERHEAD) & !63
+    }
+
+    #[inline]
+    fn send_with_tail(
+        &mut self,
+        peer: Rank,
+        head: usize,
+        fill: impl FnOnce(&mut [u8]),
+        tail: &[u8],
+    ) -> Result<(), Refusal> {
+        let flow = self.touch(peer).ok_or(Refusal::Dead)?;
+        if tail.len() < LONG_PARCEL || flow.has_unsent() {
+            return self.append(
+                peer,
+                0,
+                head + tail.len(),
+                crate::transport::join(head, fill, tail),
+            );
+        }
+        let flow = self.flows[peer.index()].as_deref_mut().ok_or(Refusal::Dead)?;
+        flow.append_long(&mut self.pool, head, fill, tail, &self.watcher).ok_or(Refusal::Full)?;
+        self.send_parcels(peer);
+        Ok(())
     }
 
     #[inline]

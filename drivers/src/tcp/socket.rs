@@ -14,6 +14,8 @@ use unisono_uapi::Rank;
 pub const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// Least retransmission timeouts to ask for, in microseconds. The kernel wants two of its ticks.
 const LEAST_TIMEOUTS: [i32; 4] = [2_000, 7_000, 8_000, 20_000];
+/// 64 KiB, less the room that the kernel keeps for headers.
+const MOST_PACKET_BYTES: usize = 65_200;
 /// Unanswered keepalives, a second apart, after which the kernel ends a connection.
 const KEEPALIVES: u32 = 120;
 
@@ -77,6 +79,13 @@ pub fn recv(socket: &OwnedFd, room: &mut [u8]) -> Result<usize> {
 fn info(socket: &OwnedFd) -> Option<tcp_info> {
     // SAFETY: the struct holds only integers.
     unsafe { unix::option(socket, libc::IPPROTO_TCP, libc::TCP_INFO) }
+}
+
+/// The whole segments that fit a packet before segmentation offload, in bytes.
+pub fn packet_bytes(socket: &OwnedFd) -> usize {
+    let segment =
+        info(socket).map_or(0, |info| info.tcpi_snd_mss as usize).clamp(1, MOST_PACKET_BYTES);
+    MOST_PACKET_BYTES / segment * segment
 }
 
 /// How long ago the other kernel last acknowledged anything.

@@ -4,6 +4,8 @@ use super::socket::{self, Role, Watcher};
 use crate::Nanos;
 use crate::pool::{Filled, Pool};
 use rustix::io::Errno;
+use rustix::net::{self, SendFlags};
+use std::io::IoSlice;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use unisono_uapi::Rank;
@@ -27,6 +29,8 @@ pub struct Wire {
     pub way: Option<usize>,
     pub remote: Option<IpAddr>,
     pub bytes_sent: u64,
+    /// The most that the kernel puts in one packet, before segmentation.
+    pub packet_bytes: usize,
     /// When it was last given a long parcel.
     pub tried_at: Nanos,
     /// The end of a parcel that the socket had no room for.
@@ -37,10 +41,19 @@ pub struct Wire {
 impl Wire {
     pub fn new(peer: Rank, socket: OwnedFd, way: Option<usize>, watcher: &Watcher) -> Self {
         watcher.change(&socket, Role::Wire(peer), false);
-        let remote = rustix::net::getpeername(&socket).ok().flatten();
+        let remote = net::getpeername(&socket).ok().flatten();
         let remote =
             remote.and_then(|it| SocketAddr::try_from(it).ok()).map(|it| it.ip().to_canonical());
-        Self { socket, way, remote, bytes_sent: 0, tried_at: 0, unsent: Vec::new(), incoming: None }
+        Self {
+            packet_bytes: socket::packet_bytes(&socket),
+            socket,
+            way,
+            remote,
+            bytes_sent: 0,
+            tried_at: 0,
+            unsent: Vec::new(),
+            incoming: None,
+        }
     }
 
     #[inline]
@@ -49,20 +62,38 @@ impl Wire {
     }
 
     #[inline]
-    fn send(&self, bytes: &[u8]) -> Result<usize, Cut> {
-        match socket::send(&self.socket, bytes) {
+    fn send<const N: usize>(&self, parts: [&[u8]; N]) -> Result<usize, Cut> {
+        let sent = match parts[..] {
+            [whole] => socket::send(&self.socket, whole),
+            _ => net::sendmsg(
+                &self.socket,
+                &parts.map(IoSlice::new),
+                &mut Default::default(),
+                SendFlags::NOSIGNAL,
+            ),
+        };
+        match sent {
             Err(Errno::AGAIN | Errno::INTR) => Ok(0),
             result => result.map_err(|_| Cut),
         }
     }
 
-    /// Takes a whole parcel. The wire must not be blocked.
+    /// Takes a whole parcel, given in parts. The wire must not be blocked.
     #[inline]
-    pub fn write(&mut self, peer: Rank, parcel: &[u8], watcher: &Watcher) -> Result<(), Cut> {
-        self.bytes_sent += parcel.len() as u64;
-        let sent = self.send(parcel)?;
-        if sent < parcel.len() {
-            self.unsent.extend_from_slice(&parcel[sent..]);
+    pub fn write<const N: usize>(
+        &mut self,
+        peer: Rank,
+        parts: [&[u8]; N],
+        watcher: &Watcher,
+    ) -> Result<(), Cut> {
+        let (len, mut sent) =
+            (parts.iter().map(|part| part.len()).sum::<usize>(), self.send(parts)?);
+        self.bytes_sent += len as u64;
+        if sent < len {
+            for part in parts {
+                self.unsent.extend_from_slice(part.get(sent..).unwrap_or_default());
+                sent = sent.saturating_sub(part.len());
+            }
             watcher.change(&self.socket, Role::Wire(peer), true);
         }
         Ok(())
@@ -70,7 +101,7 @@ impl Wire {
 
     /// Tries to unblock the wire.
     pub fn resume(&mut self, peer: Rank, watcher: &Watcher) -> Result<(), Cut> {
-        let sent = self.send(&self.unsent)?;
+        let sent = self.send([&self.unsent])?;
         self.unsent.drain(..sent);
         if self.unsent.is_empty() {
             self.unsent = Vec::new();

@@ -79,6 +79,7 @@ pub struct Core {
     is_open: bool,
     is_closing: bool,
     next_watch: Nanos,
+    brief_pumps: u32,
     /// What the caller's blocking receive or probe waits for, which is in no queue.
     pub awaited: Option<Pattern>,
     /// Counts the operations that have ended.
@@ -126,6 +127,7 @@ impl<T: Transport> Engine<T> {
             is_open: false,
             is_closing: false,
             next_watch: 0,
+            brief_pumps: 0,
             awaited: None,
             finished: 0,
             scratch: Vec::new(),

@@ -12,6 +12,9 @@ use zerocopy::{Immutable, IntoBytes};
 
 /// Frames sent to one peer in one turn, so that a long transfer starves nothing else.
 const FRAMES_PER_TURN: usize = 32;
+/// Granted payload for one peer in one turn, which is as long as a short message waits.
+const BULK_PER_TURN: usize = 60 << 10;
+const BRIEF_PUMPS_PER_TURN: u32 = 256;
 
 /// Writes `header`, and returns the rest of the frame.
 ///
@@ -25,13 +28,13 @@ pub fn put_header<H: IntoBytes + Immutable>(frame: &mut [u8], header: H) -> &mut
     rest
 }
 
-/// The length of a send's next piece, after a header of `offset` bytes. The last two pieces share
-/// what is left, so that neither is a runt that costs a frame and overlaps with nothing.
+/// The length of a send's next piece, after a header of `offset` bytes. In shared memory the last
+/// two pieces share what is left, so that neither is a runt that overlaps with nothing.
 #[inline]
 fn next_piece(transport: &impl Transport, op: &Op, offset: usize) -> usize {
     let most = transport.best_frame(op.key.peer, op.len) - offset;
     match op.len - op.moved {
-        left if left <= most => left,
+        left if left <= most || !transport.shares_memory(op.key.peer) => left.min(most),
         left => (left / 2).next_multiple_of(64).min(most),
     }
 }
@@ -40,16 +43,30 @@ impl<T: Transport> Engine<T> {
     /// Sends what is due and fits. Returns whether anything moved.
     #[inline(always)]
     pub fn pump(&mut self, how: Flush) -> bool {
-        self.core.has_backlog() && self.pump_backlog(how)
+        self.core.has_backlog() && self.pump_backlog(how, BULK_PER_TURN)
+    }
+
+    /// Like [`pump`](Self::pump), for a caller that has its message and may be about to answer.
+    /// Granted payloads get only an occasional turn here, enough that they never stand still.
+    #[inline(always)]
+    pub(super) fn pump_briefly(&mut self) {
+        if self.core.has_backlog() {
+            self.core.brief_pumps = (self.core.brief_pumps + 1) % BRIEF_PUMPS_PER_TURN;
+            self.pump_backlog(
+                Flush::All,
+                if self.core.brief_pumps == 0 { BULK_PER_TURN } else { 0 },
+            );
+        }
     }
 
     #[inline(never)]
-    fn pump_backlog(&mut self, how: Flush) -> bool {
+    fn pump_backlog(&mut self, how: Flush, bulk_bytes: usize) -> bool {
         let mut has_moved = self.pull();
         let mut index = 0;
         while let Some(&rank) = self.core.busy.get(index) {
+            let mut bulk_left = bulk_bytes;
             for _ in 0..FRAMES_PER_TURN {
-                match self.emit_next(rank) {
+                match self.emit_next(rank, &mut bulk_left) {
                     Some(true) => has_moved = true,
                     Some(false) => break,
                     None => {
@@ -70,7 +87,7 @@ impl<T: Transport> Engine<T> {
 
     /// Tries to send `rank` one frame, if any is due. Short frames go before bulk.
     #[inline]
-    fn emit_next(&mut self, rank: Rank) -> Option<bool> {
+    fn emit_next(&mut self, rank: Rank, bulk_left: &mut usize) -> Option<bool> {
         let peer = &self.core.peers[rank.index()];
         Some(if peer.gone.is_some() {
             return None;
@@ -82,7 +99,8 @@ impl<T: Transport> Engine<T> {
             self.emit_outgoing(rank, outgoing)
         } else {
             let id = *peer.streams.front()?;
-            self.emit_piece(id)
+            let piece = next_piece(&self.transport, &self.core.ops[id as usize], PAYLOAD_OFFSET);
+            std::mem::replace(bulk_left, bulk_left.saturating_sub(piece)) > 0 && self.emit_piece(id)
         })
     }
 
@@ -135,11 +153,10 @@ impl<T: Transport> Engine<T> {
         let lead = Lead::new(kind, self.core.peers[key.peer.index()].next_out);
         let Key { context, tag, .. } = key;
         let (segment, offset) = (location.segment.get(), location.offset.get());
-        let frame_len =
-            if piece.is_empty() { size_of::<Offer>() } else { BEGIN_OFFSET + piece.len() };
-        let sent = self.transport.send(
+        let head = if piece.is_empty() { size_of::<Offer>() } else { BEGIN_OFFSET };
+        let sent = self.transport.send_with_tail(
             key.peer,
-            frame_len,
+            head,
             #[inline(always)]
             move |frame| {
                 let envelope = Envelope::new(lead, context, tag);
@@ -149,10 +166,10 @@ impl<T: Transport> Engine<T> {
                     Offer { envelope, len: (len as u64).into(), location, handle: handle.into() },
                 );
                 if !piece.is_empty() {
-                    put_header(rest, [0u8; BEGIN_OFFSET - size_of::<Offer>()])
-                        .copy_from_slice(piece);
+                    put_header(rest, [0u8; BEGIN_OFFSET - size_of::<Offer>()]);
                 }
             },
+            piece,
         );
         let is_sent = sent.is_ok();
         if is_sent {
@@ -295,17 +312,17 @@ impl<T: Transport> Engine<T> {
         let offset = if op.state == State::Pushing { op.moved } else { op.len - op.moved - len };
         // SAFETY: `start_send`'s contract.
         let piece = unsafe { op.region.get(offset, len) };
-        let sent = self.transport.send(
+        let sent = self.transport.send_with_tail(
             op.key.peer,
-            PAYLOAD_OFFSET + len,
+            PAYLOAD_OFFSET,
             #[inline(always)]
             move |frame| {
-                put_header(
+                _ = put_header(
                     frame,
                     Chunk { lead, handle: handle.into(), offset: (offset as u64).into() },
                 )
-                .copy_from_slice(piece);
             },
+            piece,
         );
         if sent.is_err() {
             return false;

@@ -58,7 +58,7 @@ impl<T: Transport> Engine<T> {
                 peer.next_in = peer.next_in.wrapping_add(1);
                 core.return_credit(rank, credit_for(payload.len()));
                 let result = read(key.status(payload.len()), payload);
-                self.pump(Flush::All);
+                self.pump_briefly();
                 return Caught::Read(result);
             }
         }

@@ -1,12 +1,15 @@
 //! The UDP socket, which needs no privilege.
 
+mod favourite;
+
 use crate::uring::{Receiver, Sign};
+use favourite::Favourite;
 use rustix::net::{self, SendFlags, SocketAddrAny, sockopt};
 use std::io;
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use unisono_uapi::packet::MAX_DATAGRAM;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -15,6 +18,10 @@ const MOST_BATCHES: usize = 16;
 /// What the kernel segments in one piece: `UDP_MAX_SEGMENTS`, and what fits an IP packet.
 const MOST_SEGMENTS: usize = 64;
 const MOST_BATCH_BYTES: usize = 65_000;
+/// Empty polls for which the main socket is still asked after it last held a datagram.
+const WARMTH: u32 = 256;
+/// Beside a favourite, the main socket is asked first this often.
+const POLLS_PER_MAIN_TURN: u32 = 16;
 const OUTGOING_BYTES: usize = 128 << 10;
 /// Enough for several peers' full windows. The kernel caps it at `net.core.rmem_max`.
 pub const SOCKET_BUFFER_BYTES: usize = 4 << 20;
@@ -82,6 +89,12 @@ struct Arrival {
 pub struct Udp {
     ring: Option<Receiver>,
     socket: OwnedFd,
+    favourite: Favourite,
+    /// Whether no other device is polled before this one.
+    is_quickest: bool,
+    /// Polls that still ask the main socket, though it is not the one most used.
+    warmth: u32,
+    polls: u32,
     outgoing: Box<[u8]>,
     queued: Vec<Batch>,
     can_segment: bool,
@@ -89,19 +102,27 @@ pub struct Udp {
     arrival: Arrival,
 }
 
+fn tune(socket: &OwnedFd) -> rustix::io::Result<()> {
+    sockopt::set_socket_send_buffer_size(socket, SOCKET_BUFFER_BYTES)?;
+    sockopt::set_socket_recv_buffer_size_force(socket, SOCKET_BUFFER_BYTES)
+        .or_else(|_| sockopt::set_socket_recv_buffer_size(socket, SOCKET_BUFFER_BYTES))?;
+    // A narrower hop on the way then costs fragments, not the packet.
+    sockopt::set_ip_mtu_discover(socket, sockopt::Ipv4PathMtuDiscovery::DONT)
+}
+
 impl Udp {
     /// Takes over a bound, non-blocking socket. With `takes_batches` it receives them whole.
     pub fn new(socket: OwnedFd, takes_batches: bool) -> io::Result<Self> {
-        sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
-        sockopt::set_socket_recv_buffer_size_force(&socket, SOCKET_BUFFER_BYTES)
-            .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER_BYTES))?;
-        // A narrower hop on the way then costs fragments, not the packet.
-        sockopt::set_ip_mtu_discover(&socket, sockopt::Ipv4PathMtuDiscovery::DONT)?;
+        tune(&socket)?;
         let takes_batches = takes_batches
             && crate::unix::set_option(&socket, libc::SOL_UDP, libc::UDP_GRO, 1).is_ok();
         let from = Ipv4Addr::UNSPECIFIED.into();
         Ok(Self {
             ring: None,
+            favourite: Favourite::new()?,
+            is_quickest: true,
+            warmth: 0,
+            polls: 0,
             socket,
             outgoing: vec![0; OUTGOING_BYTES].into(),
             queued: Vec::with_capacity(MOST_BATCHES),
@@ -109,6 +130,22 @@ impl Udp {
             incoming: vec![0; if takes_batches { 1 << 16 } else { MAX_DATAGRAM + 1 }].into(),
             arrival: Arrival { from, len: 0, segment: 0, at: 0..0, is_in_ring: false },
         })
+    }
+
+    /// Says whether this is the quickest device, whose polls may all be system calls.
+    pub fn set_quickest(&mut self, is_quickest: bool) {
+        self.is_quickest = is_quickest;
+        self.favourite.dismiss();
+    }
+
+    /// Has the next fetch ask the socket, even if it is cold.
+    pub fn expect(&mut self) {
+        self.warmth = self.warmth.max(1);
+    }
+
+    /// The descriptors that turn readable when a datagram arrives.
+    pub fn descriptors(&self) -> [RawFd; 2] {
+        [self.socket.as_raw_fd(), self.favourite.as_fd().as_raw_fd()]
     }
 
     /// Receives through io_uring from now on, where that is allowed.
@@ -152,13 +189,16 @@ impl Udp {
     pub fn flush(&mut self) {
         match &self.queued[..] {
             [] => return,
-            [Batch { to, bytes, segment }] if bytes.len() == *segment => {
-                let _ = net::sendto(
-                    &self.socket,
-                    &self.outgoing[bytes.clone()],
-                    SendFlags::empty(),
-                    to,
-                );
+            &[Batch { to, ref bytes, segment }] if bytes.len() == segment => {
+                let bytes = &self.outgoing[bytes.clone()];
+                let _ = match self.favourite.address == Some(to) {
+                    true => net::send(&self.favourite, bytes, SendFlags::empty()),
+                    false => net::sendto(&self.socket, bytes, SendFlags::empty(), &to),
+                };
+                if self.is_quickest && self.favourite.is_earned_by(to) {
+                    // Without it, all goes on through the main socket.
+                    let _ = self.favourite.connect(&self.socket, to);
+                }
             }
             _ => self.send_batches(),
         }
@@ -200,28 +240,58 @@ impl Udp {
         }
     }
 
-    /// Takes the next datagram, for [`fetched`](Self::fetched). Without `may_call`, it makes no
-    /// system call that might find nothing.
+    /// Takes the next datagram, for [`fetched`](Self::fetched). A cold socket beside a quicker
+    /// device is asked only after [`expect`](Self::expect), unless io_uring watches it.
     #[inline]
-    pub fn fetch(&mut self, may_call: bool) -> bool {
+    pub fn fetch(&mut self) -> bool {
         let Arrival { len, segment, at, .. } = &mut self.arrival;
         if at.end < *len {
             *at = at.end..(at.end + *segment).min(*len);
             return true;
         }
+        let may_call = self.warmth > 0 || self.is_quickest && self.favourite.address.is_none();
+        let arrival = self.receive_from_favourite().or_else(|| self.receive_from_main(may_call));
+        arrival.map(|arrival| self.arrival = arrival).is_some()
+    }
+
+    #[inline]
+    fn receive_from_favourite(&mut self) -> Option<Arrival> {
+        let from = self.favourite.address?.ip();
+        self.polls = self.polls.wrapping_add(1);
+        if self.polls.is_multiple_of(POLLS_PER_MAIN_TURN)
+            && let Some(arrival) = self.receive_from_main(true)
+        {
+            return Some(arrival);
+        }
+        let arrival = if self.favourite.takes_batches {
+            self.receive(self.favourite.as_fd().as_raw_fd())?
+        } else {
+            let (len, _) =
+                net::recv(&self.favourite, &mut self.incoming[..], net::RecvFlags::empty()).ok()?;
+            Arrival { from, len, segment: len, at: 0..len, is_in_ring: false }
+        };
+        if self.incoming.len() > MOST_BATCH_BYTES {
+            self.favourite.note_receive(arrival.len);
+        }
+        Some(arrival)
+    }
+
+    #[inline]
+    fn receive_from_main(&mut self, may_call: bool) -> Option<Arrival> {
         let socket = self.socket.as_raw_fd();
         let arrival = match self.ring.as_mut().map_or(Sign::Unknown, |ring| ring.look(socket)) {
             Sign::Quiet => None,
             Sign::Rung(()) => self.ring.as_ref().and_then(Receiver::received).and_then(|it| {
                 Arrival::new(it.name_data(), it.control_data(), it.payload_data().len(), true)
             }),
-            Sign::Unknown => may_call.then(|| self.receive()).flatten(),
+            Sign::Unknown => may_call.then(|| self.receive(socket)).flatten(),
         };
-        arrival.map(|arrival| self.arrival = arrival).is_some()
+        self.warmth = if arrival.is_some() { WARMTH } else { self.warmth.saturating_sub(1) };
+        arrival
     }
 
     #[inline]
-    fn receive(&mut self) -> Option<Arrival> {
+    fn receive(&mut self, socket: RawFd) -> Option<Arrival> {
         let (mut name, mut control) = ([0u32; 7], SegmentSize::default());
         let mut payload = libc::iovec {
             iov_base: self.incoming.as_mut_ptr().cast(),
@@ -235,9 +305,7 @@ impl Udp {
         header.msg_controllen = size_of_val(&control) as _;
         // SAFETY: the header points at this function's own memory. libc's wrapper would add the
         // atomics of a cancellation point to every poll.
-        let len = unsafe {
-            libc::syscall(libc::SYS_recvmsg, self.socket.as_raw_fd(), &raw mut header, 0)
-        };
+        let len = unsafe { libc::syscall(libc::SYS_recvmsg, socket, &raw mut header, 0) };
         Arrival::new(name.as_bytes(), control.as_bytes(), len.try_into().ok()?, false)
     }
 
