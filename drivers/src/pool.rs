@@ -7,7 +7,7 @@ use unisono_uapi::Rank;
 use unisono_uapi::packet::{HEADER_BYTES, RECORD_PREFIX, record_bytes, split_record};
 
 /// Spare buffers past this total are freed.
-const MOST_SPARE_BYTES: usize = 9 << 20;
+const MOST_SPARE_BYTES: usize = 20 << 20;
 
 /// A buffer and how much of it is in use.
 #[derive(Debug, Default)]

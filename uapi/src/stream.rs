@@ -10,7 +10,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 /// The largest body of a parcel.
-pub const MAX_BODY: usize = (128 << 10) + 128;
+pub const MAX_BODY: usize = 256 << 10;
 /// The most parcels that a sender has unacknowledged with one peer.
 pub const WINDOW: usize = 64;
 /// A [`Hello`] and its tag. Hellos are authenticated even where sealing is off.

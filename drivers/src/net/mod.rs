@@ -24,7 +24,7 @@ use unisono_uapi::net::{LaneReport, NetCard};
 use vigil::{Evidence, Verdict, Vigil};
 
 /// A message this long arrives sooner by TCP than in datagrams.
-const STREAM_FROM: usize = 6 << 10;
+const STREAM_FROM: usize = 4 << 10;
 /// Datagrams get at most twice this far ahead of a parcel, as the receiver must keep them.
 const MOST_OVERTAKING_BYTES: usize = 4 << 20;
 /// What the receiver needs to keep a frame, beyond its bytes.
@@ -132,7 +132,10 @@ impl Net {
     /// The state of the lanes to `peer`.
     pub fn report(&self, peer: Rank) -> LaneReport {
         let link = self.datagrams.link();
-        let way = link.way(peer).filter(|_| self.peers[peer.index()].has_datagrams);
+        // A peer that is not there is judged by this side's lanes alone.
+let state = &self.peers[peer.index()];
+let has_datagrams = state.has_datagrams || !state.has_streams && self.own.has_datagrams;
+let way = link.way(peer).filter(|_| has_datagrams);
         let driver = way.map_or("tcp", |_| if link.bypasses_kernel(peer) { "xdp" } else { "udp" });
         let mut report = self.datagrams.report(peer);
         (report.driver, report.address) = (driver.into(), way.map(|way| way.address.ip()));

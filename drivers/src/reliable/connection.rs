@@ -3,6 +3,7 @@
 use super::Counters;
 use super::inflow::Inflow;
 use super::outflow::{Outflow, Transmit};
+use super::path::ACK_DELAY;
 use crate::burst::Burst;
 use crate::seal::{Identity, Party, Purpose, ReplayWindow, Seal};
 use crate::{Link, Nanos};
@@ -130,10 +131,10 @@ impl Connection {
             self.send_new(link, 0, counters);
         }
         self.outflow.stamp(now);
-        if self.inflow.ack_deadline(now) <= clock.ack_by {
+        if self.inflow.ack_deadline(now, ACK_DELAY) <= clock.ack_by {
             self.send_bare(link, 0, counters);
         }
         self.burst.note_sent(now);
-        self.outflow.deadline().min(self.inflow.ack_deadline(now))
+        self.outflow.deadline().min(self.inflow.ack_deadline(now, ACK_DELAY))
     }
 }

@@ -1,6 +1,5 @@
 //! The receiving half of a connection: it restores order and decides when to acknowledge.
 
-use super::path::ACK_DELAY;
 use crate::Nanos;
 use crate::pool::Filled;
 use std::collections::VecDeque;
@@ -85,11 +84,11 @@ impl Inflow {
 
     /// When an acknowledgement must leave alone. The delay starts at the first call that owes one.
     #[inline]
-    pub fn ack_deadline(&mut self, now: Nanos) -> Nanos {
+    pub fn ack_deadline(&mut self, now: Nanos, delay: Nanos) -> Nanos {
         match self.unacked {
             0 => Nanos::MAX,
             _ if self.is_ack_urgent => now,
-            _ => *self.ack_deadline.get_or_insert(now + ACK_DELAY),
+            _ => *self.ack_deadline.get_or_insert(now + delay),
         }
     }
 }

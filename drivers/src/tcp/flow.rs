@@ -20,7 +20,9 @@ use zerocopy::IntoBytes;
 /// Frames are joined up to this size. A parcel this long leaves without waiting for a flush.
 pub const LONG_PARCEL: usize = 16 << 10;
 /// An acknowledgement is asked for this often, which keeps the buffers in use few and warm.
-const ACK_EVERY_BYTES: usize = 512 << 10;
+const ACK_EVERY_BYTES: usize = 1 << 20;
+/// TCP repairs losses itself, so an acknowledgement only frees memory, and can wait for a ride.
+const ACK_DELAY: Nanos = 1_000_000;
 /// With no acknowledgement for this long, the connection in doubt gives way to the others.
 const STALL: Nanos = 300_000_000;
 /// A connection that looks slower is given a parcel this often, in case it no longer is.
@@ -430,8 +432,9 @@ impl Flow {
         }
         self.burst.note_sent(now);
         // One that finds no room leaves when a connection has some.
-        let is_stuck = self.inflow.ack_deadline(now) <= ack_by && !self.send_ack(watcher);
-        let ack_at = if is_stuck { Nanos::MAX } else { self.inflow.ack_deadline(now) };
+        let is_stuck =
+            self.inflow.ack_deadline(now, ACK_DELAY) <= ack_by && !self.send_ack(watcher);
+        let ack_at = if is_stuck { Nanos::MAX } else { self.inflow.ack_deadline(now, ACK_DELAY) };
         ack_at.min(self.stall_at.unwrap_or(Nanos::MAX))
     }
 }
