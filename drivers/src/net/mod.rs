@@ -133,9 +133,9 @@ impl Net {
     pub fn report(&self, peer: Rank) -> LaneReport {
         let link = self.datagrams.link();
         // A peer that is not there is judged by this side's lanes alone.
-let state = &self.peers[peer.index()];
-let has_datagrams = state.has_datagrams || !state.has_streams && self.own.has_datagrams;
-let way = link.way(peer).filter(|_| has_datagrams);
+        let state = &self.peers[peer.index()];
+        let has_datagrams = state.has_datagrams || !state.has_streams && self.own.has_datagrams;
+        let way = link.way(peer).filter(|_| has_datagrams);
         let driver = way.map_or("tcp", |_| if link.bypasses_kernel(peer) { "xdp" } else { "udp" });
         let mut report = self.datagrams.report(peer);
         (report.driver, report.address) = (driver.into(), way.map(|way| way.address.ip()));

@@ -10,6 +10,8 @@ const SMALLEST_BLOCK: usize = 64;
 /// A size's first segment holds this much, and each further one doubles the number of blocks, so
 /// descriptors grow with the logarithm of use.
 const FIRST_SEGMENT_BYTES: usize = 4 << 20;
+/// So that a few large buffers in turn share one list of freed blocks. Unused ones cost no memory.
+const FEWEST_BLOCKS: usize = 4;
 const MOST_BLOCKS: usize = 1 << 24;
 /// Free blocks keep their pages up to this total, as fresh pages are slow to touch.
 const IDLE_BYTES_KEPT: usize = 256 << 20;
@@ -93,7 +95,7 @@ impl Heap {
         }
         let blocks = match self.pools[class].last() {
             Some(pool) => (pool.segment.blocks() as usize * 2).min(MOST_BLOCKS),
-            None => FIRST_SEGMENT_BYTES.div_ceil(bytes),
+            None => FIRST_SEGMENT_BYTES.div_ceil(bytes).max(FEWEST_BLOCKS),
         };
         let segment = self.adopt(Segment::create(blocks as u32, bytes)?).clone();
         let pool = Pool { segment, lent: vec![false], warm: Vec::new(), cold: Vec::new() };

@@ -384,7 +384,7 @@ impl Tcp {
                 *polls_left -= u32::from(self.is_beside_other_lane);
                 let has_cooled = self.warm.take_if(|(.., polls_left)| *polls_left == 0).is_some();
                 self.receive(peer, fd);
-has_cooled || self.polls.is_multiple_of(POLLS_PER_LOOK)
+                has_cooled || self.polls.is_multiple_of(POLLS_PER_LOOK)
             }
             None if !self.is_beside_other_lane => true,
             None => match self.bell.look(self.watcher.descriptor()) {
@@ -446,11 +446,11 @@ impl Transport for Tcp {
             .and_then(|flow| flow.wires.first())
             .map_or(LONG_PARCEL, |it| it.packet_bytes);
         let packets = match len {
-0 => 1,
-// What is sealed should still be in the cache when the kernel copies it.
-_ if self.door.identity.is_sealed => 2,
-_ => 4,
-};
+            0 => 1,
+            // What is sealed should still be in the cache when the kernel copies it.
+            _ if self.door.identity.is_sealed => 2,
+            _ => 4,
+        };
         (packets * packet - PARCEL_OVERHEAD) & !63
     }
 
