@@ -195,7 +195,6 @@ pub(crate) mod model {
     }
 
     impl Model {
-        #[expect(clippy::arc_with_non_send_sync, reason = "loom's threads are not real ones")]
         pub fn new(len: usize, words: impl IntoIterator<Item = usize>) -> Self {
             Self {
                 words: Arc::new(words.into_iter().map(|at| (at, AtomicU32::new(0))).collect()),

@@ -54,3 +54,8 @@ pub fn init() -> Result<Endpoint> {
 pub fn init_with(settings: &Settings) -> Result<Endpoint> {
     job::join_from_environment(settings)
 }
+
+/// The manual's examples, as tests.
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../../README.md"), include_str!("../../docs/library.md"))]
+mod manual {}

@@ -70,7 +70,10 @@ fn a_host_gone_for_good_is_named_and_its_ranks_end_once_it_hears() {
             println!("pid {}", std::process::id());
             std::thread::sleep(JOB_TIME_LIMIT);
         }
-        endpoint.recv::<u8>(1, 0, &mut []).map(drop)
+        // The rank and the launcher notice at about the same time, and the launcher is under test.
+        eprintln!("{}", endpoint.recv::<u8>(1, 0, &mut []).unwrap_err());
+        std::thread::sleep(JOB_TIME_LIMIT);
+        Ok(())
     });
     if !has_sshd() {
         return;
