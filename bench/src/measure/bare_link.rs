@@ -2,6 +2,8 @@
 
 use super::work::{Pair, read, write};
 use anyhow::{Result, bail};
+use std::net::{TcpListener, TcpStream};
+use std::time::Duration;
 use unisono::{Driver, Endpoint, Rank, Settings, Tag};
 use unisono_drivers::net::{Io, NetLink, Options, Port, Reach};
 use unisono_drivers::xdp::{Broker, Lease};
@@ -19,6 +21,8 @@ pub struct Prepared {
     link: NetLink,
     is_xdp: bool,
     other: Rank,
+    /// A connection to the other rank, if the endpoint may use TCP.
+    pub stream: Option<TcpStream>,
 }
 
 impl Prepared {
@@ -53,9 +57,23 @@ impl Prepared {
         })?;
         endpoint.send(other, TAG, &serde_json::to_vec(port.card())?)?;
         let card: NetCard = serde_json::from_slice(&endpoint.recv_vec(other, TAG)?.1)?;
-        let (mut link, _) = NetLink::new(port, 2)?;
-        link.meet(other, &card, is_one_host).map_err(anyhow::Error::msg)?;
-        Ok(Self { link, is_xdp, other })
+        let (mut link, listener) = NetLink::new(port, 2)?;
+        let address = link.meet(other, &card, is_one_host).map_err(anyhow::Error::msg)?[0].address;
+        let stream = match settings.driver {
+            Some(Driver::Xdp | Driver::Udp) => None,
+            _ if other == Rank(0) => {
+                let stream =
+                    TcpStream::connect_timeout(&address, Duration::from_nanos(PATIENCE)).ok();
+                endpoint.send(other, TAG, &[u8::from(stream.is_some())]).map(|()| stream)?
+            }
+            _ if endpoint.recv_vec::<u8>(other, TAG)?.1 == [0] => None,
+            _ => {
+                let listener = TcpListener::from(listener);
+                listener.set_nonblocking(false)?;
+                Some(listener.accept()?.0)
+            }
+        };
+        Ok(Self { link, is_xdp, other, stream })
     }
 
     /// Call it once the endpoint is closed.

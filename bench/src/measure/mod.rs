@@ -2,6 +2,7 @@
 
 mod bare_link;
 mod bare_shm;
+mod bare_tcp;
 #[cfg(feature = "iceoryx2")]
 mod iceoryx;
 mod library;
@@ -12,6 +13,7 @@ use anyhow::Result;
 use bare_shm::Board;
 use std::time::Duration;
 use unisono::{Driver, Endpoint, Rank};
+use unisono_drivers::net::STREAM_FROM;
 
 /// Time for the second rank to be waiting before the first message is sent.
 const SETTLE: Duration = Duration::from_millis(20);
@@ -93,8 +95,12 @@ pub fn measure(
             })?;
         }
     }
-    if matches!(driver, Driver::Xdp | Driver::Udp) {
-        let prepared = bare_link::Prepared::new(&endpoint)?;
+    if is_networked {
+        let mut prepared = bare_link::Prepared::new(&endpoint)?;
+        let connect = |stream| {
+            bare_tcp::BareTcp::new(stream, endpoint.rank() == Rank(0), largest.unwrap_or(0))
+        };
+        let mut tcp = prepared.stream.take().map(connect).transpose()?;
         drop(endpoint);
         // A queue from the daemon is the endpoint's alone.
         let Ok(mut link) =
@@ -105,7 +111,13 @@ pub fn measure(
         for (task, floor) in tasks.iter().filter_map(|&task| Some((task, floor_of(task)?))) {
             let mut is_lost = false;
             recorder.record(task.case, true, |_| {
-                Ok(work::time(&mut link, floor).inspect_err(|_| is_lost = true).ok())
+                let times = match &mut tcp {
+                    Some(tcp) if driver == Driver::Tcp || floor.case.size >= STREAM_FROM => {
+                        work::time(tcp, floor)
+                    }
+                    _ => work::time(&mut link, floor),
+                };
+                Ok(times.inspect_err(|_| is_lost = true).ok())
             })?;
             if is_lost {
                 // The link drops packets, so it has no bare figure.

@@ -24,7 +24,7 @@ use unisono_uapi::net::{LaneReport, NetCard};
 use vigil::{Evidence, Verdict, Vigil};
 
 /// A message this long arrives sooner by TCP than in datagrams.
-const STREAM_FROM: usize = 4 << 10;
+pub const STREAM_FROM: usize = 4 << 10;
 /// Datagrams get at most twice this far ahead of a parcel, as the receiver must keep them.
 const MOST_OVERTAKING_BYTES: usize = 4 << 20;
 /// What the receiver needs to keep a frame, beyond its bytes.

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use unisono_uapi::packet::{SACK_WORDS, WINDOW};
 
 /// Segments after which an acknowledgement leaves without waiting for a packet to ride on.
-const ACK_EVERY: u32 = 16;
+pub const ACK_EVERY: u32 = 16;
 
 /// What became of a segment.
 pub enum Arrival {

@@ -23,7 +23,7 @@ use zerocopy::FromBytes;
 /// Packets taken from the link in one poll.
 const POLL_BATCH: usize = 64;
 /// Full segments that leave without waiting for a flush, so that the receiver can start.
-const SEND_BATCH: usize = 8;
+const SEND_BATCH: usize = 16;
 /// Polls between readings of the clock.
 const POLLS_PER_TICK: u32 = 16;
 /// After this long without a tick, acknowledgements may have lain unread.
@@ -382,8 +382,10 @@ impl<L: Link> Transport for Reliable<L> {
         }
         connection.burst.note_new_frame();
         self.has_new_frames = true;
+        // In a burst of short frames, the last segment has only just been begun.
+        let keep = usize::from(connection.burst.is_holding);
         if connection.outflow.unsent() > SEND_BATCH
-            && connection.send_new(&mut self.link, 1, &mut self.counters)
+            && connection.send_new(&mut self.link, keep, &mut self.counters)
         {
             self.link.flush();
             self.after_doorbell();

@@ -1,5 +1,6 @@
 //! The sending half of a connection: segments are kept, and sent again, until acknowledged.
 
+use super::inflow::ACK_EVERY;
 use super::path::{Congestion, RoundTrip};
 use crate::Nanos;
 use crate::pool::{Filled, Pool};
@@ -164,12 +165,15 @@ impl Outflow {
     fn launch(&mut self, index: usize) -> (u64, Transmit<'_>) {
         let number = self.take_number();
         self.in_flight += 1;
+        // A wide window is acknowledged often anyway, and asking would cut its batches ever smaller.
+        let window = self.congestion.window();
+        let is_stuck = self.in_flight >= window && window < 2 * ACK_EVERY as usize;
         let segment = &mut self.segments[index];
         (segment.state, segment.number) = (State::InFlight, number);
         let transmit = Transmit {
             segment: self.first.wrapping_add(index as u32),
             records: &segment.records.bytes[..segment.records.len],
-            flags: match segment.was_resent || self.in_flight >= self.congestion.window() {
+            flags: match segment.was_resent || is_stuck {
                 true if self.timeouts > 0 => ACK_NOW | PROBE,
                 true => ACK_NOW,
                 false => 0,
