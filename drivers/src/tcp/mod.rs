@@ -30,7 +30,7 @@ use wire::Wire;
 
 const PARCEL_OVERHEAD: usize = HEADER_BYTES + RECORD_PREFIX + TAG_BYTES;
 /// Beside another lane: empty polls for which a connection is still read after its last use.
-const WARMTH: u32 = 128;
+const WARMTH: u32 = 1024;
 /// Polls between looks at the other sockets and the clock, while a connection is being read.
 const POLLS_PER_LOOK: u32 = 8;
 /// Beside another lane, without io_uring: polls between looks while none is.
@@ -449,6 +449,8 @@ impl Transport for Tcp {
             0 => 1,
             // What is sealed should still be in the cache when the kernel copies it.
             _ if self.door.identity.is_sealed => 2,
+            // The receiver copies nothing out until a parcel is whole.
+            ..=0x8_0000 => 2,
             _ => 4,
         };
         (packets * packet - PARCEL_OVERHEAD) & !63

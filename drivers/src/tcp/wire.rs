@@ -15,7 +15,7 @@ use zerocopy::FromBytes;
 
 /// The largest parcel, and the header of the next, which is read along with it.
 pub const BUFFER_BYTES: usize = 2 * HEADER_BYTES + MAX_BODY + TAG_BYTES;
-/// What is read before the length is known. The surplus of a short parcel has to be moved.
+/// The least that is read before the length is known. The surplus of a short parcel has to be moved.
 const FIRST_READ: usize = 4096;
 
 /// A connection that can be used no more.
@@ -36,6 +36,8 @@ pub struct Wire {
     /// The end of a parcel that the socket had no room for.
     unsent: Vec<u8>,
     incoming: Option<Filled>,
+    /// Parcels tend to be as long as the last with a body.
+    likely_len: usize,
 }
 
 impl Wire {
@@ -53,6 +55,7 @@ impl Wire {
             tried_at: 0,
             unsent: Vec::new(),
             incoming: None,
+            likely_len: FIRST_READ,
         }
     }
 
@@ -132,6 +135,9 @@ impl Wire {
             if let Some((header, total)) =
                 header.zip(total).filter(|(_, total)| *total <= incoming.len)
             {
+                if body != Some(0) {
+                    self.likely_len = FIRST_READ.max(total + HEADER_BYTES);
+                }
                 if total < incoming.len {
                     let (mut bytes, len) = (pool.take(), incoming.len - total);
                     bytes[..len].copy_from_slice(&incoming.bytes[total..incoming.len]);
@@ -142,8 +148,8 @@ impl Wire {
             if !may_call {
                 break;
             }
-            let room =
-                &mut incoming.bytes[incoming.len..total.map_or(FIRST_READ, |it| it + HEADER_BYTES)];
+            let room = &mut incoming.bytes
+                [incoming.len..total.map_or(self.likely_len, |it| it + HEADER_BYTES)];
             let len = socket::recv(&self.socket, room).map_err(|_| Cut)?;
             may_call = len == room.len();
             incoming.len += len;

@@ -80,6 +80,7 @@ pub struct Core {
     is_closing: bool,
     next_watch: Nanos,
     brief_pumps: u32,
+    hurried_pieces: u32,
     /// What the caller's blocking receive or probe waits for, which is in no queue.
     pub awaited: Option<Pattern>,
     /// Counts the operations that have ended.
@@ -128,6 +129,7 @@ impl<T: Transport> Engine<T> {
             is_closing: false,
             next_watch: 0,
             brief_pumps: 0,
+            hurried_pieces: 0,
             awaited: None,
             finished: 0,
             scratch: Vec::new(),

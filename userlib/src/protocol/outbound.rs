@@ -14,6 +14,9 @@ use zerocopy::{Immutable, IntoBytes};
 const FRAMES_PER_TURN: usize = 32;
 /// Granted payload for one peer in one turn, which is as long as a short message waits.
 const BULK_PER_TURN: usize = 60 << 10;
+/// After a short message was received during a transfer, so many pieces are cut to this size.
+const HURRIED_PIECES: u32 = 8;
+const HURRIED_PIECE: usize = 24 << 10;
 const BRIEF_PUMPS_PER_TURN: u32 = 256;
 
 /// Writes `header`, and returns the rest of the frame.
@@ -31,8 +34,8 @@ pub fn put_header<H: IntoBytes + Immutable>(frame: &mut [u8], header: H) -> &mut
 /// The length of a send's next piece, after a header of `offset` bytes. In shared memory the last
 /// two pieces share what is left, so that neither is a runt that overlaps with nothing.
 #[inline]
-fn next_piece(transport: &impl Transport, op: &Op, offset: usize) -> usize {
-    let most = transport.best_frame(op.key.peer, op.len) - offset;
+fn next_piece(transport: &impl Transport, op: &Op, offset: usize, cap: usize) -> usize {
+    let most = cap.min(transport.best_frame(op.key.peer, op.len) - offset);
     match op.len - op.moved {
         left if left <= most || !transport.shares_memory(op.key.peer) => left.min(most),
         left => (left / 2).next_multiple_of(64).min(most),
@@ -51,6 +54,15 @@ impl<T: Transport> Engine<T> {
     #[inline(always)]
     pub(super) fn pump_briefly(&mut self) {
         if self.core.has_backlog() {
+            if self
+                .core
+                .busy
+                .iter()
+                .take(4)
+                .any(|rank| !self.core.peers[rank.index()].streams.is_empty())
+            {
+                self.core.hurried_pieces = HURRIED_PIECES;
+            }
             self.core.brief_pumps = (self.core.brief_pumps + 1) % BRIEF_PUMPS_PER_TURN;
             self.pump_backlog(
                 Flush::All,
@@ -99,8 +111,7 @@ impl<T: Transport> Engine<T> {
             self.emit_outgoing(rank, outgoing)
         } else {
             let id = *peer.streams.front()?;
-            let piece = next_piece(&self.transport, &self.core.ops[id as usize], PAYLOAD_OFFSET);
-            std::mem::replace(bulk_left, bulk_left.saturating_sub(piece)) > 0 && self.emit_piece(id)
+            *bulk_left > 0 && self.emit_granted(id, bulk_left)
         })
     }
 
@@ -186,7 +197,7 @@ impl<T: Transport> Engine<T> {
     fn emit_outgoing(&mut self, rank: Rank, outgoing: Outgoing) -> bool {
         let id = match outgoing {
             Outgoing::Send(id) if self.core.op(id).state == State::Pushing => {
-                return self.emit_piece(id);
+                return self.emit_piece(id, usize::MAX).is_some();
             }
             Outgoing::Send(id) => id,
             Outgoing::Retract(key, handle) => {
@@ -255,7 +266,8 @@ impl<T: Transport> Engine<T> {
         let op = &self.core.ops[id as usize];
         let handle = if op.mode == Some(Mode::Synchronous) { id } else { NO_HANDLE };
         // SAFETY: `start_send`'s contract.
-        let piece = unsafe { op.region.get(0, next_piece(&self.transport, op, BEGIN_OFFSET)) };
+        let piece =
+            unsafe { op.region.get(0, next_piece(&self.transport, op, BEGIN_OFFSET, usize::MAX)) };
         self.emit_offer_with(Kind::Begin, op.key, op.len, Location::default(), handle, piece)
             .then_some(())?;
         let op = self.core.op(id);
@@ -298,15 +310,27 @@ impl<T: Transport> Engine<T> {
         Err(block)
     }
 
-    /// Sends the next piece of an eager or a granted message.
-    fn emit_piece(&mut self, id: OpId) -> bool {
+    /// Sends the next piece of a granted message, out of this turn's `bulk_left`.
+    fn emit_granted(&mut self, id: OpId, bulk_left: &mut usize) -> bool {
+        let is_hurried = self.core.hurried_pieces > 0;
+        let Some(len) = self.emit_piece(id, if is_hurried { HURRIED_PIECE } else { usize::MAX })
+        else {
+            return false;
+        };
+        self.core.hurried_pieces -= u32::from(is_hurried);
+        *bulk_left = if is_hurried { 0 } else { bulk_left.saturating_sub(len) };
+        true
+    }
+
+    /// Sends up to `cap` bytes of an eager or a granted message, and returns how many.
+    fn emit_piece(&mut self, id: OpId, cap: usize) -> Option<usize> {
         let op = &mut self.core.ops[id as usize];
         let peer = &mut self.core.peers[op.key.peer.index()];
         let (lead, handle) = match op.state {
             State::Streaming(handle) => (Lead::new(Kind::Data, 0), handle),
             _ => (Lead::new(Kind::More, peer.next_out), NO_HANDLE),
         };
-        let len = next_piece(&self.transport, op, PAYLOAD_OFFSET);
+        let len = next_piece(&self.transport, op, PAYLOAD_OFFSET, cap);
         // A granted message goes last piece first. Its end is what the sender wrote last and still
         // has in cache, and its start is what the receiver reads first.
         let offset = if op.state == State::Pushing { op.moved } else { op.len - op.moved - len };
@@ -324,9 +348,7 @@ impl<T: Transport> Engine<T> {
             },
             piece,
         );
-        if sent.is_err() {
-            return false;
-        }
+        sent.ok()?;
         op.moved += len;
         let is_eager = op.state == State::Pushing;
         peer.next_out = peer.next_out.wrapping_add(is_eager.into());
@@ -340,6 +362,6 @@ impl<T: Transport> Engine<T> {
                 if is_eager { op.state_once_pushed() } else { State::Done(Outcome::Success) };
             self.advance(id, state);
         }
-        true
+        Some(len)
     }
 }

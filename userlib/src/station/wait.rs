@@ -152,7 +152,8 @@ impl Visit<'_> {
                     return None;
                 }
                 look = station.look_around(self.shared, &mut lull, patience);
-                spins = station.habits.spins_per_look;
+                // Past the deadline, a transfer that keeps moving must not hold the caller.
+                spins = if lull.is_over { 1 } else { station.habits.spins_per_look };
             }
         }
     }
