@@ -36,6 +36,18 @@ fn exchange(endpoint: &Endpoint, rounds: u64) -> Result<()> {
     Ok(())
 }
 
+/// Also narrows both links alike, so that neither is enough alone.
+fn add_second_link() {
+    shell(
+        "ip -n h1 link add eth1 type veth peer name eth1 netns h2
+        for i in 1 2; do
+            ip -n h$i address add 198.18.1.$i/24 dev eth1
+            ip -n h$i link set eth1 up
+            for link in eth0 eth1; do tc -n h$i qdisc add dev $link root tbf rate 400mbit burst 128k limit 4m; done
+        done",
+    );
+}
+
 fn run_pair(rsh: &str, flags: &str) -> Ended {
     Job::of_this_test(&format!("-n 2 {flags} {}", across(rsh, 2))).end()
 }
@@ -73,18 +85,34 @@ fn bulk_stripes_over_two_links_and_survives_the_loss_of_either() {
         exchange(endpoint, 2)
     });
     let Some(rsh) = among_hosts("pair") else { return };
-    shell(
-        "ip -n h1 link add eth1 type veth peer name eth1 netns h2
-        for i in 1 2; do
-            ip -n h$i address add 198.18.1.$i/24 dev eth1
-            ip -n h$i link set eth1 up
-            for link in eth0 eth1; do tc -n h$i qdisc add dev $link root tbf rate 400mbit burst 128k limit 4m; done
-        done",
-    );
+    add_second_link();
     for (cut, driver) in [("eth0", "auto"), ("eth1", "tcp")] {
         run_pair(&rsh, &format!("-x CUT={cut} --driver {driver}")).expect(0, "");
         shell(&format!("ip -n h2 link set {cut} up; ip -n h1 neighbour flush all"));
     }
+}
+
+#[test]
+fn the_side_that_was_called_fails_over_too_and_back_again() {
+    as_rank(|endpoint| {
+        let long = payload(1, 2 << 20);
+        if endpoint.rank() == Rank(0) {
+            (0..5).try_for_each(|_| endpoint.send(1, 0, &long))?;
+            (0..30).for_each(|_| assert!(endpoint.recv_vec::<u8>(1, 0).unwrap().1 == long));
+            return Ok(());
+        }
+        (0..5).try_for_each(|_| endpoint.recv_vec::<u8>(0, 0).map(drop))?;
+        for (up, down) in [("eth0", "eth1"), ("eth1", "eth0"), ("eth0", "eth1")] {
+            shell(&format!(
+                "ip -n h1 link set {up} up; ip -n h1 link set {down} down; ip neighbour flush all"
+            ));
+            (0..10).try_for_each(|_| endpoint.send(0, 0, &long))?;
+        }
+        Ok(())
+    });
+    let Some(rsh) = among_hosts("pair") else { return };
+    add_second_link();
+    run_pair(&rsh, "--seal off").expect(0, "");
 }
 
 #[test]
@@ -98,10 +126,17 @@ fn a_firewall_on_one_protocol_means_the_other_or_an_error() {
     let Some(rsh) = among_hosts("2") else { return };
     drop_on_bridge("meta l4proto udp drop");
     assert!(run_pair(&rsh, "").expect(0, "").out.contains("by tcp true"));
-    run_pair(&rsh, "--driver udp").expect(1, "it answers on TCP but not on UDP");
+    run_pair(&rsh, "--driver udp --host-timeout-s 2")
+        .expect(1, "it runs, but has taken nothing by UDP");
     drop_on_bridge("meta l4proto tcp drop");
     assert!(run_pair(&rsh, "").expect(0, "").out.contains("by xdp false"));
     run_pair(&rsh, "--driver tcp --host-timeout-s 2").expect(1, "has not answered for 2 s");
+    // Short packets pass, as when a switch has a smaller MTU than the hosts.
+    drop_on_bridge("meta length > 1000 drop");
+    for driver in ["auto", "tcp"] {
+        run_pair(&rsh, &format!("--driver {driver} --host-timeout-s 2"))
+            .expect(1, "check the firewalls and the MTU");
+    }
     drop_on_bridge("meta l4proto { tcp, udp } th dport != 7000-7001 th sport != 7000-7001 drop");
     assert!(run_pair(&rsh, "--ports 7000-7001").expect(0, "").out.contains("by xdp true"));
     let crowded = Job::of_this_test(&format!("-n 6 --ports 7000-7001 {}", across(&rsh, 2)));

@@ -21,7 +21,8 @@ use std::io;
 use std::os::fd::RawFd;
 use unisono_uapi::Rank;
 use unisono_uapi::net::{LaneReport, NetCard};
-use vigil::{Evidence, Verdict, Vigil};
+pub(crate) use vigil::Standing;
+use vigil::{Verdict, Vigil};
 
 /// A message this long arrives sooner by TCP than in datagrams.
 pub const STREAM_FROM: usize = 4 << 10;
@@ -102,7 +103,8 @@ impl Net {
             return Err("it differs from this rank in the driver or seal setting".into());
         }
         let ways = self.datagrams.link_mut().meet(peer.rank, card, is_on_this_host)?;
-        self.streams.meet(peer, ways.iter().map(|way| way.address).collect());
+        let is_sole_way = self.own.addresses.len() == 1 && card.addresses.len() == 1;
+        self.streams.meet(peer, ways.iter().map(|way| way.address).collect(), is_sole_way);
         self.datagrams.meet(peer);
         let host = card.host.as_str().into();
         self.peers[peer.rank.index()] =
@@ -184,17 +186,19 @@ impl Net {
             self.vigils.entry(peer).or_insert_with(|| Vigil::new(now));
         }
         self.vigils.retain(|&peer, vigil| {
-            let evidence = Evidence {
-                heard: [self.datagrams.report(peer).packets_received, self.streams.heard(peer)],
-                owes: [self.datagrams.is_owed_by(peer), self.streams.is_owed_by(peer)],
-                tether: self.streams.tether_state(peer),
-            };
+            let lanes = [self.datagrams.standing(peer), self.streams.standing(peer)];
             let state = &self.peers[peer.index()];
-            match vigil.look(now, evidence, &state.host, self.host_timeout) {
+            match vigil.look(
+                now,
+                lanes,
+                self.streams.tether_state(peer),
+                &state.host,
+                self.host_timeout,
+            ) {
                 Verdict::Dismiss => return false,
                 Verdict::Wait => {}
                 Verdict::Probe { knock, ping } => {
-                    self.streams.tether(peer, ping && !state.has_streams);
+                    self.streams.tether(peer, ping);
                     if knock && state.has_datagrams {
                         self.datagrams.knock(peer);
                     }
@@ -343,7 +347,8 @@ impl Transport for Net {
     fn watch(&mut self, peer: Rank) {
         let state = &self.peers[peer.index()];
         if state.has_datagrams || state.has_streams {
-            self.vigils.entry(peer).or_insert_with(|| Vigil::new(crate::now()));
+            let now = crate::now();
+            self.vigils.entry(peer).or_insert_with(|| Vigil::new(now)).wanted_at = now;
         }
     }
 }

@@ -17,23 +17,22 @@ const VACANT_PATIENCE: Nanos = SECOND / 2;
 const LEAST_PATIENCE: Nanos = 3 * SECOND / 2;
 /// The longest that looks are apart while this process runs.
 const LONGEST_GAP: Nanos = SECOND;
-/// Rounds of echoes on the tether that show a rank to be running while its datagrams are lost.
-const ECHOES_TO_BLAME_UDP: u32 = 30;
+/// A vigil ends when nothing has depended on the peer for this long.
+const TERM: Nanos = 5 * SECOND;
 
-/// What is known of a peer at one look.
-#[derive(Clone, Copy, Debug)]
-pub struct Evidence {
-    /// Counts all that has come from it, by datagram and by stream.
-    pub heard: [u64; 2],
-    /// Whether it has yet to acknowledge datagrams, and parcels.
-    pub owes: [bool; 2],
-    pub tether: TetherState,
+/// The exchange with a peer on one lane.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Standing {
+    /// Counts all that has come from it.
+    pub heard: u64,
+    /// The oldest segment that it has yet to acknowledge, if there is one.
+    pub owed: Option<u32>,
 }
 
 /// What to do about a peer.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// It is alive, and needs no more looks until it is depended on again.
+    /// It needs no more looks until it is depended on again.
     Dismiss,
     Wait,
     /// Keep up a tether. `knock` asks for a datagram too, and `ping` for an echo.
@@ -50,9 +49,15 @@ pub struct Vigil {
     began: Nanos,
     looked_at: Nanos,
     alive_at: Nanos,
-    heard: Option<[u64; 2]>,
-    echoes: u32,
+    /// When something last depended on the peer.
+    pub wanted_at: Nanos,
+    /// By datagram and by stream, at the last look.
+    before: Option<[Standing; 2]>,
+    /// For how long the rank has been seen to run while it acknowledged nothing.
+    ran_in_vain: Nanos,
     is_probing: bool,
+    /// It has answered datagrams while its TCP port looked closed.
+    is_behind_firewall: bool,
 }
 
 impl Vigil {
@@ -61,56 +66,68 @@ impl Vigil {
             began: now,
             looked_at: now,
             alive_at: now,
-            heard: None,
-            echoes: 0,
+            wanted_at: now,
+            before: None,
+            ran_in_vain: 0,
             is_probing: false,
+            is_behind_firewall: false,
         }
     }
 
     /// Judges a peer on `host`, which may be silent for `timeout`.
-    pub fn look(&mut self, now: Nanos, evidence: Evidence, host: &str, timeout: Nanos) -> Verdict {
-        let Evidence { heard, owes: [owes_datagrams, owes_parcels], tether } = evidence;
+    pub fn look(
+        &mut self,
+        now: Nanos,
+        lanes: [Standing; 2],
+        tether: TetherState,
+        host: &str,
+        timeout: Nanos,
+    ) -> Verdict {
         // While this process was stopped, nobody was asking.
         self.alive_at +=
             (now - std::mem::replace(&mut self.looked_at, now)).saturating_sub(LONGEST_GAP);
-        let before = self.heard.replace(heard).unwrap_or(heard);
-        let [has_datagram, has_parcel] = [0, 1].map(|lane| heard[lane] != before[lane]);
-        // Datagrams do not vouch for a peer whose parcels are stuck.
-        if has_parcel || has_datagram && !owes_parcels {
-            self.alive_at = now;
-            if !self.is_probing {
-                return Verdict::Dismiss;
-            }
+        let before = self.before.replace(lanes).unwrap_or(lanes);
+        let is_heard = (0..2).any(|lane| lanes[lane].heard != before[lane].heard);
+        let stuck = (0..2)
+            .find(|&lane| lanes[lane].owed.is_some() && lanes[lane].owed == before[lane].owed);
+        if lanes.iter().any(|lane| lane.owed.is_some()) {
+            self.wanted_at = now;
         }
-        if let Holding::Held { silence } = tether.holding {
-            self.alive_at = self.alive_at.max(now.saturating_sub(silence));
+        if is_heard && stuck.is_none() && !self.is_probing || now > self.wanted_at + TERM {
+            return Verdict::Dismiss;
         }
-        self.echoes = if has_datagram || !owes_datagrams {
-            0
-        } else {
-            self.echoes + u32::from(tether.has_echoed)
+        self.is_behind_firewall |= is_heard && tether.holding == Holding::Vacant;
+        self.alive_at = match tether.holding {
+            _ if is_heard => now,
+            Holding::Held { silence } => self.alive_at.max(now.saturating_sub(silence)),
+            _ => self.alive_at,
         };
+        let has_run = is_heard || tether.has_echoed;
+        self.ran_in_vain = stuck.map_or(0, |_| self.ran_in_vain + if has_run { ROUND } else { 0 });
         let silence = now.saturating_sub(self.alive_at);
         let patience = timeout.saturating_sub(SECOND / 2).max(LEAST_PATIENCE);
-        let broken = |why| Verdict::Lost(Loss::Broken(why));
-        match tether.holding {
-            Holding::Abandoned => Verdict::Lost(Loss::Disconnected),
-            Holding::Vacant if silence > VACANT_PATIENCE && !owes_parcels => {
+        let (broken, seconds) = (|why| Verdict::Lost(Loss::Broken(why)), timeout / SECOND);
+        match (tether.holding, stuck) {
+            (Holding::Abandoned, _) => Verdict::Lost(Loss::Disconnected),
+            (Holding::Vacant, _) if silence > VACANT_PATIENCE && !self.is_behind_firewall => {
                 Verdict::Lost(Loss::Disconnected)
             }
+            (Holding::Exhausted, _) if silence > patience => broken(format!(
+                "it has been silent for {seconds} s, and no file descriptor is left to ask its host: raise `ulimit -n`"
+            )),
             _ if silence > patience => {
-                let what = if has_datagram { " on TCP" } else { "" };
-                broken(format!("its host {host} has not answered{what} for {} s", timeout / SECOND))
+                broken(format!("its host {host} has not answered for {seconds} s"))
             }
-            _ if self.echoes >= ECHOES_TO_BLAME_UDP => broken(format!(
-                "it answers on TCP but not on UDP: open its port on {host} for both, or use the tcp driver"
+            (_, Some(lane)) if self.ran_in_vain > patience => broken(format!(
+                "it runs, but has taken nothing by {} for {seconds} s: check the firewalls and the MTU on the way to {host}",
+                ["UDP", "TCP"][lane]
             )),
             _ if now - self.began < QUIET_BEFORE_TETHER => Verdict::Wait,
-            holding => {
+            (holding, _) => {
                 self.is_probing = true;
                 let is_held =
                     matches!(holding, Holding::Held { silence } if silence < LEAST_PATIENCE);
-                Verdict::Probe { knock: !is_held, ping: owes_datagrams && !has_datagram }
+                Verdict::Probe { knock: !is_held, ping: stuck.is_some() }
             }
         }
     }
@@ -120,14 +137,20 @@ impl Vigil {
 mod tests {
     use super::*;
 
-    /// The round in which a peer is lost, and how, within two minutes.
-    fn fate(mut at: impl FnMut(u64) -> (u64, Holding, bool)) -> Option<(u64, Loss)> {
+    const NOTHING: TetherState = TetherState { holding: Holding::Nothing, has_echoed: false };
+
+    /// The round in which a watched peer is lost, and how, within two minutes.
+    fn fate(
+        owed: [Option<u32>; 2],
+        mut at: impl FnMut(u64) -> (u64, Holding, bool),
+    ) -> Option<(u64, Loss)> {
         let mut vigil = Vigil::new(0);
         (0..1200).find_map(|round| {
             let (heard, holding, has_echoed) = at(round);
-            let tether = TetherState { holding, has_echoed };
-            let evidence = Evidence { heard: [heard, 0], owes: [true, false], tether };
-            match vigil.look(round * ROUND, evidence, "b", 10 * SECOND) {
+            let (lanes, tether) =
+                (owed.map(|owed| Standing { heard, owed }), TetherState { holding, has_echoed });
+            vigil.wanted_at = round * ROUND;
+            match vigil.look(round * ROUND, lanes, tether, "b", 10 * SECOND) {
                 Verdict::Lost(loss) => Some((round, loss)),
                 _ => None,
             }
@@ -138,36 +161,60 @@ mod tests {
         Holding::Held { silence: round % 10 * ROUND }
     }
 
+    #[track_caller]
+    fn assert_broken(fate: Option<(u64, Loss)>, cause: &str) {
+        assert!(
+            matches!(&fate, Some((90..=100, Loss::Broken(why))) if why.contains(cause)),
+            "{fate:?}"
+        );
+    }
+
     #[test]
     fn a_paused_rank_is_never_lost() {
-        assert_eq!(fate(|round| (0, kept_alive(round), round == 3)), None);
+        assert_eq!(fate([Some(1); 2], |round| (0, kept_alive(round), round == 3)), None);
     }
 
     #[test]
-    fn a_silent_host_is_named_within_the_timeout() {
-        let lost = Loss::Broken("its host b has not answered for 10 s".into());
-        assert_eq!(fate(|_| (0, Holding::Nothing, false)), Some((96, lost)));
+    fn a_silence_ends_within_the_timeout_and_names_its_cause() {
+        assert_broken(
+            fate([None; 2], |_| (0, Holding::Nothing, false)),
+            "its host b has not answered for 10 s",
+        );
+        assert_broken(fate([None; 2], |_| (0, Holding::Exhausted, false)), "ulimit -n");
     }
 
     #[test]
-    fn a_firewall_on_tcp_kills_nobody_who_answers_datagrams() {
+    fn a_firewall_on_tcp_is_not_taken_for_a_rank_that_has_ended() {
+        let pausing_for_three_seconds = |round: u64| round.min(10) + round.saturating_sub(40);
         for holding in [Holding::Nothing, Holding::Vacant] {
-            assert_eq!(fate(|round| (round / 3, holding, false)), None);
+            let at = |round| (pausing_for_three_seconds(round).saturating_sub(3), holding, false);
+            assert_eq!(fate([None; 2], at), None);
         }
-        assert_eq!(fate(|_| (0, Holding::Vacant, false)), Some((6, Loss::Disconnected)));
+        assert_eq!(fate([None; 2], |_| (0, Holding::Vacant, false)), Some((6, Loss::Disconnected)));
     }
 
     #[test]
-    fn a_running_rank_behind_a_firewall_on_udp_is_an_error() {
-        let (_, loss) = fate(|round| (0, kept_alive(round), true)).unwrap();
-        assert!(matches!(loss, Loss::Broken(why) if why.contains("not on UDP")));
+    fn a_running_rank_that_nothing_reaches_is_an_error() {
+        assert_broken(
+            fate([Some(1), None], |round| (0, kept_alive(round), true)),
+            "nothing by UDP",
+        );
+        assert_broken(
+            fate([None, Some(1)], |round| (round, kept_alive(round), false)),
+            "nothing by TCP",
+        );
     }
 
     #[test]
     fn the_time_that_this_process_was_stopped_does_not_count() {
-        let tether = TetherState { holding: Holding::Nothing, has_echoed: false };
-        let evidence = Evidence { heard: [0, 0], owes: [true, false], tether };
-        let verdict = Vigil::new(0).look(60 * SECOND, evidence, "b", 10 * SECOND);
+        let lanes = [Standing { heard: 0, owed: Some(1) }; 2];
+        let verdict = Vigil::new(0).look(60 * SECOND, lanes, NOTHING, "b", 10 * SECOND);
         assert_eq!(verdict, Verdict::Probe { knock: true, ping: true });
+    }
+
+    #[test]
+    fn a_peer_that_nothing_depends_on_is_let_be() {
+        let verdict = Vigil::new(0).look(2 * TERM, Default::default(), NOTHING, "b", 10 * SECOND);
+        assert_eq!(verdict, Verdict::Dismiss);
     }
 }

@@ -9,6 +9,7 @@ pub(crate) mod inflow;
 mod outflow;
 mod path;
 
+use crate::net::Standing;
 use crate::pool::{Filled, Inbox, Pool};
 use crate::seal::{Identity, Party};
 use crate::{Flush, Link, Nanos, Refusal, Sink, Transport};
@@ -148,8 +149,14 @@ impl<L: Link> Reliable<L> {
         self.open.iter().copied().filter(|&peer| self.is_owed_by(peer))
     }
 
-    /// Whether `peer` has yet to acknowledge something.
-    pub fn is_owed_by(&self, peer: Rank) -> bool {
+    pub(crate) fn standing(&self, peer: Rank) -> Standing {
+        self.connection(peer).map_or_else(Standing::default, |it| Standing {
+            heard: it.packets_received,
+            owed: it.outflow.oldest(),
+        })
+    }
+
+    fn is_owed_by(&self, peer: Rank) -> bool {
         self.connection(peer).is_some_and(|connection| !connection.outflow.is_empty())
     }
 

@@ -105,6 +105,11 @@ impl Outflow {
         self.next_number - 1
     }
 
+    /// The oldest segment not yet acknowledged.
+    pub fn oldest(&self) -> Option<u32> {
+        (!self.is_empty()).then_some(self.first)
+    }
+
     pub fn packets_sent(&self) -> u64 {
         self.next_number
     }

@@ -7,6 +7,7 @@ use super::socket::{self, Watcher};
 use super::wire::{Cut, Wire};
 use crate::Nanos;
 use crate::burst::Burst;
+use crate::net::Standing;
 use crate::pool::{Filled, Pool};
 use crate::reliable::inflow::{Arrival, Inflow};
 use crate::seal::{Identity, Party, Purpose, Seal};
@@ -52,6 +53,8 @@ pub struct Flow {
     pub redial: Redial,
     /// Whether this side has wanted a connection, and so keeps one up on each way.
     pub is_caller: bool,
+    ways: usize,
+    /// Neither side has a second way, so neither gives a connection up for a stall.
     has_one_way: bool,
     /// A parcel that was not kept may have been lost.
     pub is_broken: bool,
@@ -68,7 +71,7 @@ pub struct Flow {
     stall_at: Option<Nanos>,
     next_number: u64,
     newest_heard: u64,
-    pub parcels_heard: u64,
+    parcels_heard: u64,
     pub retransmits: u64,
     inflow: Inflow,
     closer: Seal,
@@ -83,14 +86,15 @@ fn seal(closer: &Seal, header: Header, bytes: &mut [u8]) {
 }
 
 impl Flow {
-    pub fn new(identity: &Identity, peer: Party, ways: usize) -> Self {
+    pub fn new(identity: &Identity, peer: Party, ways: usize, has_one_way: bool) -> Self {
         Self {
             peer: peer.rank,
             wires: Vec::new(),
             latest: -1,
             redial: Redial::new(ways),
             is_caller: false,
-            has_one_way: ways == 1,
+            ways,
+            has_one_way,
             is_broken: false,
             burst: Burst::default(),
             is_listed: false,
@@ -112,6 +116,10 @@ impl Flow {
     #[inline]
     pub fn unacknowledged(&self) -> usize {
         self.parcels.len()
+    }
+
+    pub fn standing(&self) -> Standing {
+        Standing { heard: self.parcels_heard, owed: self.parcels.front().map(|_| self.first) }
     }
 
     #[inline]
@@ -255,7 +263,7 @@ impl Flow {
 
     /// Whether the ways without a connection are worth calling.
     pub fn wants_wires(&self) -> bool {
-        !self.parcels.is_empty() && (self.is_caller || self.wires.is_empty())
+        !self.parcels.is_empty() && (self.is_caller || self.wires.len() < self.ways)
     }
 
     /// Tries to unblock a connection. Returns whether that changed anything.
@@ -353,7 +361,7 @@ impl Flow {
         pool: &mut Pool,
         mut deliver: impl FnMut(Filled, &mut Pool),
     ) -> Result<bool, Cut> {
-        let mut has_come = false;
+        let (mut has_come, mut bodies) = (false, 0);
         while !has_come || self.wires[index].has_surplus() {
             let wire = &mut self.wires[index];
             let Some((header, mut parcel)) =
@@ -364,8 +372,10 @@ impl Flow {
             (has_come, self.latest) = (true, wire.socket.as_raw_fd());
             let number = header.number.get();
             let body = self.opener.open(number, &mut parcel.bytes[..parcel.len]).ok_or(Cut)?;
-            // Segment numbers wrap, so a replay from long ago could pass for new.
-            if number < self.newest_heard.saturating_sub(1 << 30) {
+            bodies += usize::from(body > 0);
+            // Segment numbers wrap, so a replay from long ago could pass for new. And each body
+            // takes a buffer, so a peer that ignores the window could take any amount of memory.
+            if number < self.newest_heard.saturating_sub(1 << 30) || bodies > 2 * WINDOW {
                 return Err(Cut);
             }
             self.newest_heard = self.newest_heard.max(number);

@@ -9,6 +9,7 @@ mod wire;
 pub(crate) use socket::listen;
 pub use tether::{Holding, TetherState};
 
+use crate::net::Standing;
 use crate::pool::{Filled, Inbox, Pool};
 use crate::seal::{Identity, Party};
 use crate::uring::{Bell, Sign};
@@ -44,6 +45,7 @@ pub struct Tcp {
     watcher: Watcher,
     door: Door,
     flows: Vec<Option<Box<Flow>>>,
+    has_sole_way: Vec<bool>,
     /// The peers with a flow.
     open: Vec<Rank>,
     /// Flows that have changed since the last tick.
@@ -87,6 +89,7 @@ impl Tcp {
             door: Door::new(listener, identity, ranks, &watcher)?,
             watcher,
             flows: (0..ranks).map(|_| None).collect(),
+            has_sole_way: vec![false; ranks],
             open: Vec::new(),
             changed: Vec::new(),
             flushing: Vec::new(),
@@ -108,8 +111,10 @@ impl Tcp {
         })
     }
 
-    pub(crate) fn meet(&mut self, peer: Party, addresses: Box<[SocketAddr]>) {
+    /// `is_sole_way` says that neither side could ever have a second way to the other.
+    pub(crate) fn meet(&mut self, peer: Party, addresses: Box<[SocketAddr]>, is_sole_way: bool) {
         self.door.meet(peer, addresses);
+        self.has_sole_way[peer.rank.index()] = is_sole_way;
     }
 
     /// Connections that were turned away: not from this job, replayed, or too slow to say.
@@ -133,7 +138,7 @@ impl Tcp {
         self.flow(peer).is_some_and(|flow| !flow.wires.is_empty())
     }
 
-    pub(crate) fn is_owed_by(&self, peer: Rank) -> bool {
+    fn is_owed_by(&self, peer: Rank) -> bool {
         self.flow(peer).is_some_and(|flow| flow.unacknowledged() > 0)
     }
 
@@ -141,8 +146,8 @@ impl Tcp {
         self.open.iter().copied().filter(|&peer| self.is_owed_by(peer))
     }
 
-    pub(crate) fn heard(&self, peer: Rank) -> u64 {
-        self.flow(peer).map_or(0, |flow| flow.parcels_heard)
+    pub(crate) fn standing(&self, peer: Rank) -> Standing {
+        self.flow(peer).map_or_else(Standing::default, Flow::standing)
     }
 
     /// A mark for all that `peer` has been sent so far, once all before `mark` has arrived.
@@ -177,7 +182,12 @@ impl Tcp {
         let slot = &mut self.flows[peer.index()];
         if slot.is_none() {
             let (party, ways) = self.door.contact(peer)?;
-            *slot = Some(Box::new(Flow::new(&self.door.identity, party, ways)));
+            *slot = Some(Box::new(Flow::new(
+                &self.door.identity,
+                party,
+                ways,
+                self.has_sole_way[peer.index()],
+            )));
             self.open.push(peer);
         }
         let flow = slot.as_deref_mut()?;

@@ -28,6 +28,8 @@ pub enum Holding {
         /// How long ago the peer's kernel last answered.
         silence: Nanos,
     },
+    /// This process has no descriptor for one.
+    Exhausted,
     /// Every address has refused the call.
     Vacant,
     /// An address that once accepted now refuses.
@@ -48,6 +50,7 @@ struct Line {
     socket: Option<OwnedFd>,
     has_held: bool,
     is_vacant: bool,
+    is_exhausted: bool,
     awaits_echo: bool,
 }
 
@@ -102,6 +105,7 @@ impl Tethers {
         let line = &mut self.lines[way];
         line.socket.take().inspect(|socket| watcher.close(socket));
         line.is_vacant = failure == Failure::Vacant;
+        line.is_exhausted = matches!(failure, Failure::Exhausted(_));
         let is_spare = self.lines.iter().any(|line| line.socket.is_some());
         self.redial.release(way, if is_spare { LONGEST_SPARE_PAUSE } else { LONGEST_PAUSE });
     }
@@ -146,6 +150,7 @@ impl Tethers {
                 Holding::Abandoned
             }
             None if self.lines.iter().all(|line| line.is_vacant) => Holding::Vacant,
+            None if self.lines.iter().any(|line| line.is_exhausted) => Holding::Exhausted,
             None => Holding::Nothing,
         };
         TetherState { holding, has_echoed: std::mem::take(&mut self.has_echoed) }

@@ -61,6 +61,7 @@ pub struct Peer {
     pub early: BTreeMap<u32, (AlignedBytes, usize)>,
     pub early_bytes: usize,
     pub is_attach_denied: bool,
+    pub watched_at: unisono_drivers::Nanos,
     pub gone: Option<Gone>,
     /// Whether the peer has been found to have failed, as against closed.
     pub has_failed: bool,

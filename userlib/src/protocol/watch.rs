@@ -6,9 +6,10 @@ use super::op::State;
 use unisono_drivers::{Nanos, Transport};
 use unisono_uapi::Rank;
 
-const ROUND: Nanos = 100_000_000;
-/// Operations looked at in a round. One that waits for long comes to be among them.
-const MOST_OPERATIONS: usize = 256;
+/// Rounds are this far apart for each operation, within bounds, so that they take little time.
+const ROUND_PER_OPERATION: Nanos = 20_000;
+const SHORTEST_ROUND: Nanos = 100_000_000;
+const LONGEST_ROUND: Nanos = 2_000_000_000;
 /// A wildcard has the ranks after this one watched, up to this many.
 const MOST_WATCHED_FOR_ANY: u32 = 32;
 
@@ -18,28 +19,27 @@ impl<T: Transport> Engine<T> {
         if now < core.next_watch {
             return;
         }
-        core.next_watch = now + ROUND;
+        core.next_watch = now
+            + (core.ops.len() as Nanos * ROUND_PER_OPERATION).clamp(SHORTEST_ROUND, LONGEST_ROUND);
         let sources = core.ops.iter().filter_map(|(_, op)| match op.state {
             State::Done(_) => None,
             State::Posted(slot) => Some(core.posted.pattern(slot).source()),
             _ => Some(Some(op.key.peer)),
         });
-        let mut watched = [None; MOST_OPERATIONS + 1 + MOST_WATCHED_FOR_ANY as usize];
-        let sources = sources.take(MOST_OPERATIONS).chain(core.awaited.map(|it| it.source()));
-        let mut has_wildcard = false;
-        for (slot, source) in watched.iter_mut().zip(sources) {
-            *slot = source;
-            has_wildcard |= source.is_none();
-        }
         let size = core.peers.len() as u32;
-        for (slot, step) in watched[MOST_OPERATIONS + 1..].iter_mut().zip(1..size) {
-            *slot = has_wildcard.then(|| Rank((core.rank.0 + step) % size));
+        let mut watch = |peer: Rank| {
+            let watched_at = &mut core.peers[peer.index()].watched_at;
+            if peer != core.rank && std::mem::replace(watched_at, now) != now {
+                self.transport.watch(peer);
+            }
+        };
+        let mut has_wildcard = false;
+        for source in sources.chain(core.awaited.map(|pattern| pattern.source())) {
+            source.map_or_else(|| has_wildcard = true, &mut watch);
         }
-        watched.sort_unstable();
-        watched
-            .chunk_by(PartialEq::eq)
-            .filter_map(|run| run[0])
-            .filter(|&peer| peer != core.rank)
-            .for_each(|peer| self.transport.watch(peer));
+        if has_wildcard {
+            (1..size.min(MOST_WATCHED_FOR_ANY + 1))
+                .for_each(|step| watch(Rank((core.rank.0 + step) % size)));
+        }
     }
 }
