@@ -128,10 +128,8 @@ impl<T: Transport> Bench<T> {
         self.run_until(|bench| bench.b.arm() != Some(0));
         if self.network.is_none() {
             // SAFETY: the transport keeps its descriptors open.
-            self.run_until(|bench| {
-                bench.b.arm() != Some(0)
-                    && !unsafe { unix::sleep_on(&bench.b.descriptors(), Some(0)) }
-            });
+            let is_readable = |end: &T| unsafe { unix::sleep_on(&end.descriptors(), Some(0)) };
+            self.run_until(|bench| bench.b.arm() != Some(0) && !is_readable(&bench.b));
         }
         send(&mut self.a, B, b"wake").unwrap();
         self.a.flush(Flush::UnlessBurst);

@@ -54,10 +54,8 @@ pub fn write(payload: &mut [u8], round: usize) {
 pub fn read(payload: &[u8], round: usize) -> Result<()> {
     if let Some(mut words) = as_few_words(payload.as_ptr().cast_mut(), payload.len()) {
         // SAFETY: the words are the slice's.
-        ensure!(
-            words.all(|word| unsafe { word.read_volatile() } == pattern(round)),
-            "a payload arrived damaged"
-        );
+        let is_whole = words.all(|word| unsafe { word.read_volatile() } == pattern(round));
+        ensure!(is_whole, "a payload arrived damaged");
         return Ok(());
     }
     let stale = (round as u8).wrapping_sub(1);
