@@ -8,7 +8,7 @@ use unisono_drivers::now;
 pub trait Pair {
     fn is_first(&self) -> bool;
 
-    /// Writes message number `round` with [`write`], and sends it.
+    /// Writes message number `round` with [`write()`], and sends it.
     fn send(&mut self, size: usize, round: usize) -> Result<()>;
 
     /// Receives message number `round`, and reads it with [`read`].

@@ -1,7 +1,7 @@
 //! The messaging protocol, over any transport. It does no I/O and reads no clock of its own.
 //!
-//! [`send`] and [`receive`] start operations. [`inbound`] turns frames into changes of state, and
-//! [`outbound`] turns state into frames. [`ending`] has every way to stop short of success.
+//! `send` and `receive` start operations. `inbound` turns frames into changes of state, and
+//! `outbound` turns state into frames. `ending` has every way to stop short of success.
 
 mod bulk;
 mod ending;
