@@ -32,6 +32,7 @@ mod station;
 pub mod testing;
 
 pub use address::{Any, Filter, Label, Source, Status};
+pub use endpoint::raw;
 pub use endpoint::{
     Buffer, Completion, Endpoint, Matched, NetCounters, Plain, RecvStorage, Request, Scope,
     SendStorage, Storage,

@@ -2,6 +2,7 @@
 
 mod buffer;
 mod probe;
+pub mod raw;
 mod receive;
 mod request;
 mod scope;

@@ -22,6 +22,11 @@ impl Matched {
     pub fn status(&self) -> Status {
         self.status
     }
+
+    pub(super) fn spend(&mut self, endpoint: &Endpoint) -> Result<Held> {
+        let is_its_own = self.endpoint == endpoint.shared.id;
+        self.message.take_if(|_| is_its_own).ok_or(Error::StaleHandle)
+    }
 }
 
 impl Drop for Matched {
@@ -89,8 +94,7 @@ impl Endpoint {
         buffer: &mut [T],
     ) -> Result<Status> {
         Region::of_mut(buffer).check(matched.status)?;
-        let is_ours = matched.endpoint == self.shared.id;
-        let message = matched.message.take_if(|_| is_ours).ok_or(Error::StaleHandle)?;
+        let message = matched.spend(self)?;
         let mut visit = self.visit();
         let message = visit.core.redeem(message);
         visit.receive_claimed(message, buffer)

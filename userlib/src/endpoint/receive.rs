@@ -87,7 +87,7 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    fn recv_patiently<T: Plain>(
+    pub(super) fn recv_patiently<T: Plain>(
         &self,
         pattern: Pattern,
         buffer: &mut [T],

@@ -115,6 +115,9 @@ impl<T: Transport> Engine<T> {
         let (rank, len) = (op.key.peer, op.len);
         let piece = PIECE_BYTES.min(len - op.moved);
         let offset = pull.location.offset.get().wrapping_add(op.moved as u64);
+        if !op.is_direct() {
+            return core.grant(pull.id, pull.handle);
+        }
         // SAFETY: `start_receive`'s contract; the region holds `len` bytes.
         let into = unsafe { op.region.get_mut(op.moved, piece) };
         let is_attach = pull.location.segment.get() == 0;

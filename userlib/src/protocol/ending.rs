@@ -4,7 +4,7 @@ use super::op::{Mode, OpId, Outcome, Region, State};
 use super::peer::{Outgoing, Target};
 use super::{Core, Engine};
 use crate::matching::Pattern;
-use crate::{Error, Gone};
+use crate::{Error, Gone, Source};
 use unisono_drivers::Transport;
 use unisono_uapi::Rank;
 
@@ -110,6 +110,13 @@ impl Core {
             Some(rank) => self.peers[rank.index()].gone.is_some().then_some(rank),
             None => self.untold_failure.take(),
         }
+    }
+
+    /// Whether a wait for a message from `source` would end with a gone peer.
+    pub fn is_doomed(&self, Source(source): Source) -> bool {
+        source.map_or(self.untold_failure.is_some(), |rank| {
+            self.peers.get(rank.index()).is_none_or(|peer| peer.gone.is_some())
+        })
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 //! cuts that peer off.
 
 use super::Core;
-use super::op::{Op, Outcome, State, copy};
+use super::op::{Op, Outcome, State};
 use super::peer::{Assembly, Target};
 use super::waiting::{Body, Claimed, NO_BODY, Waiting};
 use crate::Gone;
@@ -135,8 +135,8 @@ impl Core {
             let body = self.bodies.stage(len, payload);
             return self.arrive(key, Waiting { len, handle: NO_HANDLE, body }, None);
         };
-        // SAFETY: `start_receive`'s contract; `match_posted` checked the length.
-        unsafe { self.op(id).region.put(0, payload) };
+        // SAFETY: the receive has just matched this payload.
+        unsafe { self.op(id).store(0, payload) };
         self.return_credit(rank, credit_for(len));
         self.finish(id, Outcome::Success);
         Ok(())
@@ -231,8 +231,8 @@ impl Core {
         let is_whole = slot.take_if(|assembly| assembly.filled == len).is_some();
         match target {
             Target::Op(id) => {
-                // SAFETY: `start_receive`'s contract; the region holds `len` bytes.
-                unsafe { self.op(id).region.put(filled, piece) };
+                // SAFETY: the receive is assembling, and the range was just checked.
+                unsafe { self.op(id).store(filled, piece) };
                 if is_whole {
                     self.answer(rank, Kind::Received, handle, 0);
                     self.finish(id, Outcome::Success);
@@ -264,12 +264,14 @@ impl Core {
             room.is_some_and(|room| piece.len() <= room.min(op.len - op.moved)),
             "it sent a misplaced piece",
         )?;
+        let offset = chunk.offset.get() as usize;
         // SAFETY: `start_receive`'s contract, and the range was just checked.
-        let into = unsafe { op.region.get_mut(chunk.offset.get() as usize, piece.len()) };
-        if op.len >= UNCACHED_FROM {
-            copy_past_cache(into, piece)
-        } else {
-            copy(into, piece)
+        unsafe {
+            if op.len >= UNCACHED_FROM && op.is_direct() {
+                copy_past_cache(op.region.get_mut(offset, piece.len()), piece)
+            } else {
+                op.store(offset, piece)
+            }
         }
         op.moved += piece.len();
         if op.moved == op.len {

@@ -6,6 +6,7 @@
 mod bulk;
 mod ending;
 mod inbound;
+mod layout;
 mod op;
 mod outbound;
 mod peer;
@@ -18,6 +19,7 @@ mod tests;
 mod waiting;
 mod watch;
 
+pub use layout::Layout;
 pub use op::{Mode, OpId, Region};
 pub use receive::Caught;
 pub use rejoin::Held;

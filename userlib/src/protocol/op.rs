@@ -1,6 +1,7 @@
 //! A send or receive in progress, and its result.
 
 use super::Core;
+use super::layout::LayoutRef;
 use crate::matching::{Key, Slot};
 use crate::{Error, Gone, Result, Status};
 use unisono_drivers::shm::Block;
@@ -176,6 +177,9 @@ pub struct Op {
     pub key: Key,
     /// Valid until the operation is done.
     pub region: Region,
+    pub layout: LayoutRef,
+    /// A receive that takes a message of any length, and keeps what fits.
+    pub may_truncate: bool,
     /// The message's length.
     pub len: usize,
     pub moved: usize,
@@ -196,6 +200,8 @@ impl Op {
             state,
             key,
             region,
+            layout: None,
+            may_truncate: false,
             len: region.len,
             moved: 0,
             mode,
@@ -249,6 +255,12 @@ impl Core {
     #[inline]
     pub fn is_done(&self, id: OpId) -> bool {
         matches!(self.ops[id as usize].state, State::Done(_))
+    }
+
+    /// The length of an operation's region.
+    #[inline]
+    pub fn capacity_of(&self, id: OpId) -> usize {
+        self.ops[id as usize].region.len
     }
 
     /// The library buffer that a failed hand-over still holds.

@@ -1,7 +1,7 @@
 //! From state to frames: what each peer is sent next, and by which protocol.
 
 use super::Engine;
-use super::op::{Mode, Op, OpId, Outcome, State, copy};
+use super::op::{Mode, Op, OpId, Outcome, State};
 use super::peer::Outgoing;
 use crate::matching::Key;
 use unisono_drivers::shm::Block;
@@ -234,14 +234,13 @@ impl<T: Transport> Engine<T> {
             return self.emit_queued_handover(id, has_credit);
         }
         if is_short && has_credit && mode != Mode::Synchronous {
-            // SAFETY: `start_send`'s contract.
-            let payload = unsafe { region.get(0, len) };
-            return self
-                .emit_short(key, len, |room| copy(room, payload))
-                .then_some(State::Done(Outcome::Success));
+            // SAFETY: the send is queued, and the frame has room for just its bytes.
+            let load = unsafe { op.loader(0) };
+            return self.emit_short(key, len, load).then_some(State::Done(Outcome::Success));
         }
+        let is_readable = shares_memory && op.layout.is_none();
         let may_show =
-            shares_memory && !is_short && mode != Mode::Withdrawable && !is_buffered_anyway;
+            is_readable && !is_short && mode != Mode::Withdrawable && !is_buffered_anyway;
         let in_library =
             may_show.then(|| self.core.heap.locate(region.start.addr(), len)).flatten();
         let location = match in_library {
@@ -265,9 +264,13 @@ impl<T: Transport> Engine<T> {
     fn emit_begin(&mut self, id: OpId) -> Option<State> {
         let op = &self.core.ops[id as usize];
         let handle = if op.mode == Some(Mode::Synchronous) { id } else { NO_HANDLE };
-        // SAFETY: `start_send`'s contract.
-        let piece =
-            unsafe { op.region.get(0, next_piece(&self.transport, op, BEGIN_OFFSET, usize::MAX)) };
+        let piece = match op.layout {
+            Some(_) => &[],
+            // SAFETY: `start_send`'s contract.
+            None => unsafe {
+                op.region.get(0, next_piece(&self.transport, op, BEGIN_OFFSET, usize::MAX))
+            },
+        };
         self.emit_offer_with(Kind::Begin, op.key, op.len, Location::default(), handle, piece)
             .then_some(())?;
         let op = self.core.op(id);
@@ -334,20 +337,22 @@ impl<T: Transport> Engine<T> {
         // A granted message goes last piece first. Its end is what the sender wrote last and still
         // has in cache, and its start is what the receiver reads first.
         let offset = if op.state == State::Pushing { op.moved } else { op.len - op.moved - len };
-        // SAFETY: `start_send`'s contract.
-        let piece = unsafe { op.region.get(offset, len) };
-        let sent = self.transport.send_with_tail(
-            op.key.peer,
-            PAYLOAD_OFFSET,
-            #[inline(always)]
-            move |frame| {
-                _ = put_header(
-                    frame,
-                    Chunk { lead, handle: handle.into(), offset: (offset as u64).into() },
-                )
-            },
-            piece,
-        );
+        let header = move || Chunk { lead, handle: handle.into(), offset: (offset as u64).into() };
+        let sent = if op.layout.is_some() {
+            // SAFETY: the send is under way, and the piece lies within it.
+            let load = unsafe { op.loader(offset) };
+            let fill = move |frame: &mut [u8]| load(put_header(frame, header()));
+            self.transport.send(op.key.peer, PAYLOAD_OFFSET + len, fill)
+        } else {
+            self.transport.send_with_tail(
+                op.key.peer,
+                PAYLOAD_OFFSET,
+                #[inline(always)]
+                move |frame| _ = put_header(frame, header()),
+                // SAFETY: `start_send`'s contract.
+                unsafe { op.region.get(offset, len) },
+            )
+        };
         sent.ok()?;
         op.moved += len;
         let is_eager = op.state == State::Pushing;

@@ -2,6 +2,7 @@
 
 use super::bulk::Pull;
 use super::inbound::key_of;
+use super::layout::LayoutRef;
 use super::op::{Op, OpId, Outcome, Region, State};
 use super::peer::Target;
 use super::waiting::{Body, Claimed};
@@ -84,8 +85,19 @@ impl<T: Transport> Engine<T> {
     /// `region` must stay valid for writes, and unused by others, until the operation is done.
     #[inline]
     pub unsafe fn start_receive(&mut self, pattern: Pattern, region: Region) -> OpId {
+        let id = self.core.add_receive(region);
+        // SAFETY: the caller's promise.
+        unsafe { self.post(id, pattern) };
+        id
+    }
+
+    /// Starts a receive that has just been added.
+    ///
+    /// # Safety
+    /// As for [`start_receive`](Self::start_receive).
+    #[inline]
+    pub unsafe fn post(&mut self, id: OpId, pattern: Pattern) {
         let core = &mut self.core;
-        let id = core.add_receive(region);
         match core.find(pattern) {
             None => {
                 core.op(id).state = State::Posted(core.posted.push(pattern, id));
@@ -100,7 +112,6 @@ impl<T: Transport> Engine<T> {
                 }
             }
         }
-        id
     }
 
     /// Starts to receive a claimed message, which `region` holds.
@@ -109,10 +120,19 @@ impl<T: Transport> Engine<T> {
     /// As for [`start_receive`](Self::start_receive).
     pub unsafe fn start_receive_claimed(&mut self, message: Claimed, region: Region) -> OpId {
         let id = self.core.add_receive(region);
+        // SAFETY: the caller's promise.
+        unsafe { self.give(id, message) };
+        id
+    }
+
+    /// Gives a claimed message to a receive that has just been added, and that takes its length.
+    ///
+    /// # Safety
+    /// As for [`start_receive`](Self::start_receive).
+    pub unsafe fn give(&mut self, id: OpId, message: Claimed) {
         assert!(self.core.admits(id, message.key, message.waiting.len));
         self.core.deliver(id, message);
         self.pump(Flush::All);
-        id
     }
 }
 
@@ -132,6 +152,15 @@ impl Core {
     fn add_receive(&mut self, region: Region) -> OpId {
         let key = Key { tag: 0.into(), context: 0.into(), peer: self.rank };
         self.ops.insert(Op::new(State::Assembling, key, region, None)) as OpId
+    }
+
+    /// Adds a receive that takes a message of any length, and keeps what fits.
+    #[inline]
+    pub fn add_truncating_receive(&mut self, region: Region, layout: LayoutRef) -> OpId {
+        let id = self.add_receive(region);
+        let op = self.op(id);
+        (op.layout, op.may_truncate) = (layout, true);
+        id
     }
 
     #[inline(never)]
@@ -170,7 +199,7 @@ impl Core {
     fn admits(&mut self, id: OpId, key: Key, len: usize) -> bool {
         let op = self.op(id);
         (op.key, op.len) = (key, len);
-        let fits = op.region.holds(len);
+        let fits = op.may_truncate || op.region.holds(len);
         if !fits {
             self.finish(id, Outcome::Misfit);
         }
@@ -194,16 +223,15 @@ impl Core {
         let (rank, len, handle) = (message.key.peer, message.waiting.len, message.waiting.handle);
         let is_gone = self.peers[rank.index()].gone.is_some();
         let partly = self.partly_filled(&message);
-        let region = self.op(id).region;
         match self.unpack(&message) {
             Some(Body::Staged(bytes)) => {
-                // SAFETY: `start_receive`'s contract; the region holds `len` bytes.
-                unsafe { region.put(0, &bytes[..partly.unwrap_or(len)]) };
+                // SAFETY: the receive has just admitted the message.
+                unsafe { self.op(id).store(0, &bytes[..partly.unwrap_or(len)]) };
                 self.bodies.recycle(bytes);
             }
             Some(Body::Handed(block)) => {
                 // SAFETY: as above; the block is ours, and `take_over` checked `len`.
-                unsafe { region.put(0, std::slice::from_raw_parts(block.start(), len)) };
+                unsafe { self.op(id).store(0, std::slice::from_raw_parts(block.start(), len)) };
             }
             Some(Body::Former(payload)) => return self.deliver_former(id, payload),
             _ if is_gone => return self.finish(id, Outcome::PeerGone),

@@ -114,14 +114,14 @@ impl Core {
     /// Ends the receive that has matched a disowned message.
     #[cold]
     pub(super) fn deliver_former(&mut self, id: OpId, payload: Option<Box<Body>>) {
-        let (region, len) = (self.op(id).region, self.op(id).len);
+        let len = self.op(id).len;
         let start = match payload.as_deref() {
             Some(Body::Staged(bytes)) => bytes.as_ptr(),
             Some(Body::Handed(block)) => block.start(),
             _ => return self.finish(id, Outcome::PeerGone),
         };
-        // SAFETY: `start_receive`'s contract; the region and a whole payload both hold `len` bytes.
-        unsafe { region.put(0, std::slice::from_raw_parts(start, len)) };
+        // SAFETY: the receive has matched, and a whole payload holds `len` bytes.
+        unsafe { self.op(id).store(0, std::slice::from_raw_parts(start, len)) };
         self.finish(id, Outcome::Success);
     }
 }

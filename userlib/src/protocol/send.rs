@@ -1,6 +1,7 @@
 //! Starting a send.
 
 use super::Engine;
+use super::layout::LayoutRef;
 use super::op::{Mode, Op, OpId, Region, State, copy};
 use super::outbound::put_header;
 use super::peer::Outgoing;
@@ -99,6 +100,30 @@ impl<T: Transport> Engine<T> {
     /// `region` must stay valid and unchanged until the operation is done or withdrawn.
     pub unsafe fn start_send(&mut self, key: Key, region: Region, mode: Mode) -> OpId {
         self.enqueue(Op::new(State::Queued, key, region, Some(mode)))
+    }
+
+    /// Checks and starts a send that may have a layout. Returns `None` if it has already left.
+    ///
+    /// # Safety
+    /// As for [`start_send`](Self::start_send), and the layout must live as long.
+    #[inline(never)]
+    pub unsafe fn start_laid_out_send(
+        &mut self,
+        key: Key,
+        region: Region,
+        layout: LayoutRef,
+        mode: Mode,
+    ) -> Result<Option<OpId>> {
+        let op = Op { layout, ..Op::new(State::Queued, key, region, Some(mode)) };
+        // SAFETY: the caller's promise.
+        let load = unsafe { op.loader(0) };
+        if layout.is_some()
+            && mode != Mode::Synchronous
+            && self.try_send_in_place(key, op.len, load)
+        {
+            return Ok(None);
+        }
+        self.check_send(key).map(|()| Some(self.enqueue(op)))
     }
 
     /// The short path of a hand-over. Gives the block back if it cannot leave at once.

@@ -2,11 +2,13 @@
 
 mod gate;
 mod keeper;
+mod knocker;
 mod pace;
 mod registry;
 mod wait;
 
 pub use keeper::Keeper;
+pub use knocker::Knocker;
 pub use registry::{Orphan, leave_orphan};
 pub use wait::{Attempt, Look, Patience};
 
@@ -18,7 +20,7 @@ use pace::Pace;
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::RawFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use unisono_drivers::lanes::Lanes;
 use unisono_drivers::{Flush, Transport};
 use unisono_uapi::Rank;
@@ -54,6 +56,8 @@ pub struct Shared {
     orphans: Mutex<Vec<Orphan>>,
     /// The station's descriptors, which stay open as long as it lives.
     descriptors: Vec<RawFd>,
+    /// Set once a front end has asked for it.
+    pub knocker: OnceLock<Arc<Knocker>>,
     /// Unique in the process.
     pub id: u64,
 }
@@ -73,7 +77,8 @@ impl Shared {
         if settings.progress_thread {
             gate.post(EAGER);
         }
-        Ok(registry::register(|id| Self { gate, pace, orphans: Mutex::default(), descriptors, id }))
+        let (orphans, knocker) = Default::default();
+        Ok(registry::register(|id| Self { gate, pace, orphans, descriptors, knocker, id }))
     }
 
     /// Enters as the owner.

@@ -28,8 +28,13 @@ const PARK_AFTER: Nanos = 900_000;
 /// How long a caller will wait.
 #[derive(Clone, Copy, Debug)]
 pub enum Patience {
+    /// Not at all: it looks once.
     None,
+    /// Until this time.
     Until(Instant),
+    /// Until another thread [knocks](super::Knocker::knock).
+    UntilKnock,
+    /// For as long as it takes.
     Forever,
 }
 
@@ -80,6 +85,7 @@ struct Lull {
     is_quiet: bool,
     next_probe: Nanos,
     is_over: bool,
+    heeds_knocks: bool,
 }
 
 fn involuntary_switches() -> libc::c_long {
@@ -173,8 +179,10 @@ impl Station {
                     .try_into()
                     .unwrap_or(Nanos::MAX),
             ),
+            Patience::UntilKnock => shared.knocker.get().filter(|it| it.is_knocking()).map(|_| 0),
             Patience::Forever => None,
         };
+        lull.heeds_knocks = matches!(patience, Patience::UntilKnock);
         lull.is_over = left == Some(0);
         if lull.since == 0 {
             self.engine.core.awaited = None;
@@ -200,7 +208,7 @@ impl Station {
         }
         lull.has_moved = self.engine.progress(Flush::All);
         lull.is_quiet = !lull.has_moved;
-        if lull.is_quiet && does_chores && waited > 0 && left.is_none() {
+        if lull.is_quiet && does_chores && waited > 0 && matches!(patience, Patience::Forever) {
             Look::Stalled
         } else {
             Look::Thorough
@@ -221,7 +229,12 @@ impl Station {
             }
             let timeout = [self.engine.transport.arm(), left].into_iter().flatten().min();
             // SAFETY: the station keeps them open.
-            unsafe { unix::sleep_on(&shared.descriptors, timeout) };
+            unsafe {
+                match shared.knocker.get().filter(|_| lull.heeds_knocks) {
+                    Some(knocker) => knocker.sleep_on(&shared.descriptors, timeout),
+                    None => _ = unix::sleep_on(&shared.descriptors, timeout),
+                }
+            }
             self.engine.transport.disarm();
             return true;
         }

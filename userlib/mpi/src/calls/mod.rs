@@ -1,0 +1,47 @@
+//! The functions of `table/supported.txt`, in lower case.
+
+mod arrays;
+mod attributes;
+mod communicators;
+mod completion;
+mod environment;
+mod errors;
+mod groups;
+mod info;
+mod pack;
+mod receive;
+mod send;
+mod status;
+mod type_constructors;
+mod types;
+
+pub use self::{
+    arrays::*, attributes::*, communicators::*, completion::*, environment::*, errors::*,
+    groups::*, info::*, pack::*, receive::*, send::*, status::*, type_constructors::*, types::*,
+};
+
+/// What nearly every function here needs.
+mod prelude {
+    pub(crate) use crate::abi::{self, Handle};
+    pub use crate::args::{Address, Array, Count, Number, Numbers, Out, StatusOut};
+    pub use crate::buffer::Buffer;
+    pub use crate::communicator::Communicator;
+    pub use crate::datatype::Type;
+    pub use crate::error::Result;
+    pub use crate::info::Info;
+    pub use crate::members::Members;
+    pub use crate::state::{lookup, mpi};
+    pub use crate::work::Work;
+    pub use std::ffi::{CStr, c_char, c_int};
+    pub use std::rc::Rc;
+
+    pub type Comm = Rc<Communicator>;
+    pub type Flag<'a> = Out<'a, c_int>;
+
+    /// Stores a call's one result.
+    #[inline]
+    pub fn give<T>(out: Out<'_, T>, value: impl Into<T>) -> Result {
+        out.set(value.into());
+        Ok(())
+    }
+}

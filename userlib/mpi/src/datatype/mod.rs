@@ -1,0 +1,88 @@
+//! Datatypes.
+
+pub mod external;
+mod layout;
+mod map;
+pub mod predefined;
+mod signature;
+
+pub use map::{Map, fit};
+
+use crate::abi;
+use crate::attributes::Attributes;
+use crate::error::Result;
+use crate::handles::{self, Table};
+use crate::state::mpi;
+use predefined::Kind;
+use std::cell::{Cell, RefCell};
+use std::ffi::c_int;
+use std::rc::Rc;
+
+pub struct Type {
+    pub map: Map,
+    pub is_committed: Cell<bool>,
+    pub handle: Cell<abi::Datatype>,
+    pub recipe: Rc<Recipe>,
+    pub name: RefCell<Vec<u8>>,
+    pub attributes: Attributes,
+}
+
+/// The call that made a datatype, as `MPI_Type_get_contents` gives it back.
+#[derive(Default)]
+pub struct Recipe {
+    pub combiner: c_int,
+    pub integers: Vec<c_int>,
+    pub addresses: Vec<i64>,
+    pub large_counts: Vec<i64>,
+    pub types: Vec<Rc<Type>>,
+}
+
+impl Type {
+    pub fn new(map: Map, recipe: Rc<Recipe>, is_committed: bool) -> Rc<Self> {
+        Rc::new(Self {
+            map,
+            is_committed: Cell::new(is_committed),
+            handle: Cell::new(abi::DATATYPE_NULL),
+            recipe,
+            name: RefCell::default(),
+            attributes: Attributes::default(),
+        })
+    }
+
+    /// Whether it lasts until the end, and the program must not free it.
+    pub fn is_permanent(&self) -> bool {
+        use abi::*;
+        let is_made_once = matches!(
+            self.recipe.combiner,
+            COMBINER_F90_INTEGER | COMBINER_F90_REAL | COMBINER_F90_COMPLEX
+        );
+        is_made_once || handles::is_predefined(self.handle.get())
+    }
+
+    pub fn publish(self: &Rc<Self>) -> Result<abi::Datatype> {
+        mpi().types.borrow_mut().insert(self.clone()).inspect(|&handle| self.handle.set(handle))
+    }
+
+    /// A type like it with a handle of its own, and no name or attributes.
+    pub fn publish_copy(&self) -> Result<abi::Datatype> {
+        Self::new(self.map.clone(), self.recipe.clone(), self.is_committed.get()).publish()
+    }
+}
+
+pub fn predefine(table: &mut Table<abi::Datatype, Rc<Type>>) {
+    let named = Rc::new(Recipe { combiner: abi::COMBINER_NAMED, ..Recipe::default() });
+    for predefined in predefined::ALL {
+        let half = |handle| &table.find(handle).expect("halves come first").map;
+        let mut map = match predefined.kind {
+            Kind::Pair(value, index) => {
+                Map::pair(half(value), half(index)).ok().expect("it is small")
+            }
+            _ => Map::of_element(predefined),
+        };
+        map.unit = Some(predefined);
+        let datatype = Type::new(map, named.clone(), true);
+        datatype.handle.set(predefined.handle);
+        datatype.name.replace(format!("MPI_{}", predefined.name.replace("TWO_", "2")).into());
+        table.predefine(predefined.handle, datatype);
+    }
+}
