@@ -3,12 +3,14 @@
 //! A [`Transport`] carries frames reliably and in order: [`shm`], [`tcp`], and [`reliable`] over
 //! any [`Link`]. A link carries lossy datagrams: [`xdp`], [`udp`] and the simulated [`sim`].
 //! [`net`] joins the lanes to other hosts, and [`lanes`] joins those with shared memory.
+//! The [`module`] combines the messages of a group.
 
 mod burst;
 mod bytes;
 pub mod lanes;
 mod link;
 pub mod memory;
+pub mod module;
 pub mod net;
 mod pool;
 pub mod reliable;

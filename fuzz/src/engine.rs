@@ -50,7 +50,7 @@ fn exercise<T: Transport>(transport: T, feed: impl FnOnce(&mut Engine<T>)) -> bo
         }
         engine.core.collect(id)
     });
-    engine.core.begin_close();
+    engine.core.begin_close(unisono::protocol::Closing::Wholly);
     while engine.progress(Flush::All) {}
     assert!(engine.is_drained());
     assert!(buffers.iter().all(|buffer| buffer.starts_with(&GUARD) && buffer.ends_with(&GUARD)));

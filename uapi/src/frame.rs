@@ -56,6 +56,8 @@ pub enum Kind {
     Withdrawn,
     /// A [`Reply`] that returns `value` bytes of credit.
     Credit,
+    /// A note of a [group](crate::group), or a part of one.
+    Group,
 }
 
 impl Kind {

@@ -38,6 +38,11 @@ id! {
     Context(u32)
 }
 
+impl Context {
+    /// Reserved for the messages that group operations exchange.
+    pub const GROUPS: Self = Self(u32::MAX);
+}
+
 impl Rank {
     /// The rank as an index into a table of peers.
     #[inline]

@@ -4,6 +4,7 @@
 pub mod cluster;
 pub mod control;
 pub mod frame;
+pub mod group;
 mod ids;
 pub mod launch;
 pub mod named;

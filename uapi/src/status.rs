@@ -10,6 +10,9 @@ pub const MAX_PEERS_LISTED: usize = 256;
 /// The most operations that a report lists.
 pub const MAX_OPERATIONS_LISTED: usize = 16;
 
+/// The most groups that a report lists.
+pub const MAX_GROUPS_LISTED: usize = 16;
+
 /// Which rank of which job a process is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Place {
@@ -111,6 +114,40 @@ pub struct Packets {
     pub rejected: u64,
 }
 
+/// How many of a group's operations have taken each path.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Paths {
+    /// The module in one host's shared memory.
+    pub board: u64,
+    /// Modules inside members.
+    pub module: u64,
+    /// A root module in a daemon.
+    pub daemon: u64,
+    /// The members' own exchange, with no module.
+    pub exchange: u64,
+    /// Point to point after one round, as the data was too long for a module.
+    pub hosts: u64,
+}
+
+/// A rank's part in one group.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GroupReport {
+    /// The same on every member, and 0 for the group of all ranks.
+    pub id: u64,
+    /// The number of members.
+    pub size: u32,
+    /// This member's rank in it.
+    pub rank: Rank,
+    /// The paths of its operations so far.
+    pub paths: Paths,
+    /// How often its modules have been replaced.
+    pub takeovers: u32,
+    /// The oldest operation whose round has not ended.
+    pub waiting_in: Option<String>,
+    /// The first ranks of the job that it waits for there. They may be waiting for others.
+    pub awaited: Vec<Rank>,
+}
+
 /// A rank's account of itself.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
@@ -122,6 +159,8 @@ pub struct Report {
     pub operations_unlisted: u64,
     /// Its peers. Of too many, those that it has talked to come first.
     pub peers: Vec<PeerReport>,
+    /// Its groups. Of too many, those that wait come first.
+    pub groups: Vec<GroupReport>,
     /// Its datagrams.
     pub packets: Packets,
     /// Its AF_XDP queue.
@@ -138,6 +177,7 @@ impl Report {
             operations: Vec::new(),
             operations_unlisted: 0,
             peers: Vec::new(),
+            groups: Vec::new(),
             packets: Packets::default(),
             queue: None,
             without_xdp: None,

@@ -93,6 +93,26 @@ pub enum Error {
     /// A matched message was used with another endpoint, or used twice.
     #[error("the matched message belongs to another endpoint, or is already spent")]
     StaleHandle,
+    /// A group's members called different operations, or with different arguments.
+    #[error(transparent)]
+    Disagreement(Box<Disagreement>),
+    /// This member's arguments to a group are bad. The others get [`Error::Disagreement`].
+    #[error("{0}")]
+    BadCall(String),
+    /// This member of the group has dropped it, or gone to shrink it.
+    #[error("rank {0} of the group has dropped it, or gone to shrink it")]
+    MemberLeft(Rank),
+    /// This member of the group had data to pass on, and itself got an error instead.
+    #[error("rank {0} of the group could not pass its data on, as the operation failed there")]
+    Incomplete(Rank),
+    /// Too few members are within reach to go on as a group. The others may be going on.
+    #[error("only {reached} of the group's {size} members are within reach, which is no majority")]
+    NoMajority {
+        /// The members within reach.
+        reached: u32,
+        /// All members.
+        size: u32,
+    },
     /// A setting has a bad value.
     #[error("{0}")]
     Setting(String),
@@ -102,6 +122,17 @@ pub enum Error {
     /// The system refused a resource.
     #[error(transparent)]
     Io(#[from] std::io::Error),
+}
+
+/// How a group's members disagree. The group stays usable, unless one has left it.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("members disagree in the group's operation {operation}: {text}")]
+pub struct Disagreement {
+    /// Counts the group's operations, from 0.
+    pub operation: u64,
+    /// The members that differ from the most, by their ranks in the group.
+    pub dissenters: Vec<Rank>,
+    pub(crate) text: String,
 }
 
 struct Message<'a>(&'a Status);

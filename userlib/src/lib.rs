@@ -18,8 +18,10 @@
 //! joins a [`NamedJob`]. Tests start their ranks with [`testing::run`].
 
 mod address;
+mod collective;
 mod endpoint;
 mod error;
+pub mod group;
 mod job;
 #[doc(hidden)]
 pub mod line;
@@ -27,6 +29,7 @@ pub mod line;
 pub mod matching;
 #[doc(hidden)]
 pub mod protocol;
+mod rounds;
 pub mod settings;
 mod station;
 pub mod testing;
@@ -37,7 +40,8 @@ pub use endpoint::{
     Buffer, Completion, Endpoint, Matched, NetCounters, Plain, RecvStorage, Request, Scope,
     SendStorage, Storage,
 };
-pub use error::{Error, Failed, Gone, Result};
+pub use error::{Disagreement, Error, Failed, Gone, Result};
+pub use group::Group;
 pub use job::NamedJob;
 pub use settings::{Driver, Settings};
 pub use unisono_uapi::net::LaneReport;

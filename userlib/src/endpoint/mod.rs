@@ -146,7 +146,7 @@ impl Endpoint {
 
     /// No code of the caller's may run during a visit, unless it cannot reach the endpoint.
     #[inline(always)]
-    fn visit(&self) -> Visit<'_> {
+    pub(crate) fn visit(&self) -> Visit<'_> {
         // SAFETY: the endpoint is not `Sync`, and the methods that call back take `&mut self`.
         unsafe { self.shared.visit() }
     }

@@ -19,7 +19,7 @@ fn packets(net: &Net) -> Packets {
 }
 
 pub fn make(engine: &Engine<Lanes>, activity: &Activity, bypass: &Bypass) -> FromRank {
-    let Engine { core, transport } = engine;
+    let Engine { core, transport, groups } = engine;
     let peer = |rank| {
         let (presence, network) = (core.presence(rank), transport.report(rank));
         let mut lanes = match &network {
@@ -44,5 +44,6 @@ pub fn make(engine: &Engine<Lanes>, activity: &Activity, bypass: &Bypass) -> Fro
         queue: transport.net().and_then(|net| net.datagrams().link().queue_terms().cloned()),
         without_xdp: bypass.lack().filter(|_| peers.iter().any(is_far)).map(String::from),
         peers,
+        groups: groups.iter().flat_map(|groups| groups.report(core)).collect(),
     })
 }

@@ -2,11 +2,27 @@
 
 use super::op::{Mode, OpId, Outcome, Region, State};
 use super::peer::{Outgoing, Target};
-use super::{Core, Engine};
+use super::{Claimed, Core, Engine};
 use crate::matching::Pattern;
 use crate::{Error, Gone, Source};
 use unisono_drivers::Transport;
-use unisono_uapi::Rank;
+use unisono_uapi::{Context, Rank};
+
+/// How far an endpoint has come in closing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Closing {
+    No,
+    /// It is finishing its group operations.
+    ButForGroups,
+    Wholly,
+}
+
+impl Closing {
+    #[inline]
+    pub(super) fn refuses(self, context: Context) -> bool {
+        self == Self::Wholly || self == Self::ButForGroups && context != Context::GROUPS
+    }
+}
 
 impl<T: Transport> Engine<T> {
     /// Takes in what `rank` sent before it left, and fails what still depends on it.
@@ -19,7 +35,9 @@ impl<T: Transport> Engine<T> {
 
     /// Whether nothing sent would be lost if the process ended, apart from unmatched offers.
     pub fn is_flushed(&self) -> bool {
-        !self.core.has_backlog() && self.transport.is_settled()
+        !self.core.has_messages_due()
+            && !self.core.switchboard.has_mail()
+            && self.transport.is_settled()
     }
 
     /// Whether a closing endpoint has nothing left to wait for.
@@ -135,7 +153,7 @@ impl Core {
     }
 
     fn only_self_can_send(&self, pattern: Pattern) -> bool {
-        let is_alone = self.others_alive == 0 && (!self.is_open || self.peers.len() == 1);
+        let is_alone = self.others_alive == 0 && (!self.is_open || self.size == 1);
         !self.peers[self.rank.index()].is_busy
             && pattern.source().map_or(is_alone, |rank| rank == self.rank)
     }
@@ -175,11 +193,14 @@ impl Core {
 
     pub(super) fn peer_gone(&mut self, rank: Rank, cause: Gone) {
         let peer = &mut self.peers[rank.index()];
-        let is_new_failure = matches!(cause, Gone::Died | Gone::Broken(_)) && !peer.has_failed;
+        let is_rank = rank.0 < self.size;
+        let is_new_failure =
+            is_rank && matches!(cause, Gone::Died | Gone::Broken(_)) && !peer.has_failed;
         peer.has_failed |= is_new_failure;
-        self.others_alive -= usize::from(peer.gone.is_none() && rank != self.rank);
+        self.others_alive -= usize::from(is_rank && peer.gone.is_none() && rank != self.rank);
         if matches!(peer.gone, None | Some(Gone::Disconnected)) {
-            peer.gone = Some(cause);
+            self.switchboard.lose(rank, (&cause).into());
+            (peer.gone, self.has_group_work) = (Some(cause), true);
         }
         (peer.credit, peer.is_orderly) = (-1, false);
         (peer.outbox, peer.replies, peer.streams, peer.early) = Default::default();
@@ -209,16 +230,23 @@ impl Core {
     }
 
     /// Stops receiving. Refusing what waits keeps two closing ranks from waiting for each other.
-    pub fn begin_close(&mut self) {
-        self.is_closing = true;
-        let ids: Vec<_> =
-            self.ops.iter().filter(|(_, op)| !op.is_orphan).map(|(id, _)| id as OpId).collect();
+    pub fn begin_close(&mut self, closing: Closing) {
+        self.closing = closing;
+        let context = |op: &super::op::Op| match op.state {
+            State::Posted(slot) => self.posted.pattern(slot).filter().context,
+            _ => op.key.context,
+        };
+        let ops = self.ops.iter().filter(|(_, op)| !op.is_orphan && closing.refuses(context(op)));
+        let ids: Vec<_> = ops.map(|(id, _)| id as OpId).collect();
         for id in ids {
             self.abandon(id, Box::new(()));
         }
-        while let Some(slot) = self.unexpected.first() {
-            let message = self.claim(slot);
-            self.discard(message);
+        let mut queued = std::mem::take(&mut self.unexpected);
+        while let Some((key, waiting)) = queued.first().map(|slot| queued.remove(slot)) {
+            match closing.refuses(key.context) {
+                true => self.discard(Claimed { key, waiting }),
+                false => self.unexpected.push(key, waiting),
+            }
         }
     }
 }

@@ -65,10 +65,10 @@ impl Core {
         let (lead, _) = split::<Lead>(frame)?;
         let kind = lead.kind().ok_or("it sent a frame of an unknown kind")?;
         if !kind.is_sequenced() {
-            return if kind == Kind::Data {
-                self.on_data(rank, frame)
-            } else {
-                self.on_reply(rank, kind, frame)
+            return match kind {
+                Kind::Data => self.on_data(rank, frame),
+                Kind::Group => self.on_note(rank, lead, frame),
+                _ => self.on_reply(rank, kind, frame),
             };
         }
         let peer = &self.peers[rank.index()];
@@ -150,7 +150,7 @@ impl Core {
         let is_within_credit = peer.held <= CREDIT_WINDOW.into() || key.peer == self.rank;
         match receive {
             Some(id) => self.deliver(id, Claimed { key, waiting }),
-            None if self.is_closing => self.discard(Claimed { key, waiting }),
+            None if self.closing.refuses(key.context) => self.discard(Claimed { key, waiting }),
             None => self.unexpected.push(key, waiting),
         }
         require(is_within_credit, "it sent more than its credit")

@@ -7,6 +7,7 @@ mod bulk;
 mod ending;
 mod inbound;
 mod layout;
+mod notes;
 mod op;
 mod outbound;
 mod peer;
@@ -21,11 +22,15 @@ mod watch;
 
 pub use layout::Layout;
 pub use op::{Mode, OpId, Region};
+pub use ending::Closing;
+pub use op::{Mode, OpId, Region, copy};
 pub use receive::Caught;
 pub use rejoin::Held;
 pub use waiting::Claimed;
 
+use crate::collective::Groups;
 use crate::matching::{Pattern, Posted, Unexpected};
+use crate::rounds::{MODULE_GROUPS, Switchboard};
 use crate::settings::Bulk;
 use crate::{Error, Result};
 use foldhash::HashMap;
@@ -48,11 +53,15 @@ const FRAMES_PER_POLL: usize = 256;
 pub struct Engine<T> {
     pub transport: T,
     pub core: Core,
+    /// Taken out while they are advanced, as they start sends and receives of their own.
+    pub(crate) groups: Option<Box<Groups>>,
 }
 
 /// The protocol's state. It is apart from the transport so that it can take frames during a poll.
 pub struct Core {
-    rank: Rank,
+    pub(crate) rank: Rank,
+    /// The job's ranks. Any further peers are modules in daemons.
+    pub(crate) size: u32,
     peers: Vec<Peer>,
     /// The peers that have something to be sent.
     busy: Vec<Rank>,
@@ -79,7 +88,12 @@ pub struct Core {
     others_alive: usize,
     /// Ranks may come late, and come again.
     is_open: bool,
-    is_closing: bool,
+    pub(crate) closing: Closing,
+    pub(crate) switchboard: Box<Switchboard>,
+    /// Whether [`Engine::advance_groups`] may have anything to do.
+    pub(crate) has_group_work: bool,
+    /// The keeper stands in, and must not run the program's operators.
+    pub(crate) is_owner_away: bool,
     next_watch: Nanos,
     brief_pumps: u32,
     hurried_pieces: u32,
@@ -111,6 +125,7 @@ impl<T: Transport> Engine<T> {
         };
         let core = Core {
             rank,
+            size: max_unmatched.len() as u32,
             peers: (0..).zip(max_unmatched).map(peer).collect(),
             busy: Vec::new(),
             posted: Posted::default(),
@@ -128,7 +143,10 @@ impl<T: Transport> Engine<T> {
             untold_failure: None,
             others_alive: max_unmatched.len() - 1,
             is_open: false,
-            is_closing: false,
+            closing: Closing::No,
+            switchboard: Box::new(Switchboard::new(rank, MODULE_GROUPS)),
+            has_group_work: false,
+            is_owner_away: false,
             next_watch: 0,
             brief_pumps: 0,
             hurried_pieces: 0,
@@ -136,7 +154,7 @@ impl<T: Transport> Engine<T> {
             finished: 0,
             scratch: Vec::new(),
         };
-        Self { transport, core }
+        Self { transport, core, groups: Some(Box::default()) }
     }
 
     /// Takes in frames from every peer and sends what is due. Returns whether anything moved.
@@ -166,6 +184,7 @@ impl<T: Transport> Engine<T> {
     pub fn attend(&mut self) {
         self.watch_peers();
         self.transport.attend(&mut self.core);
+        self.core.has_group_work |= self.core.switchboard.tick(self.transport.now());
         while let Some(peer) = self.core.to_forget.pop() {
             self.transport.forget(peer, &mut self.core);
         }
@@ -175,15 +194,20 @@ impl<T: Transport> Engine<T> {
 impl Core {
     #[inline]
     pub fn check_rank(&self, rank: Rank) -> Result<()> {
-        if rank.index() < self.peers.len() {
+        if rank.0 < self.size {
             return Ok(());
         }
-        Err(Error::NoSuchRank { rank, size: self.peers.len() as u32 })
+        Err(Error::NoSuchRank { rank, size: self.size })
     }
 
     /// Whether [`Engine::pump`] has anything to do.
     #[inline(always)]
     fn has_backlog(&self) -> bool {
+        self.has_group_work || self.has_messages_due()
+    }
+
+    #[inline(always)]
+    fn has_messages_due(&self) -> bool {
         !self.busy.is_empty() || !self.pulls.is_empty() || self.chooser.has_ended()
     }
 

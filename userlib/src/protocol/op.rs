@@ -300,7 +300,7 @@ impl Core {
         Error::PeerGone { rank: self.blame(rank), cause }
     }
 
-    fn blame(&self, rank: Rank) -> Rank {
+    pub(super) fn blame(&self, rank: Rank) -> Rank {
         self.blamed.set(self.blamed.get().or(Some(rank)));
         rank
     }

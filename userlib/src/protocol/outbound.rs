@@ -74,6 +74,7 @@ impl<T: Transport> Engine<T> {
     #[inline(never)]
     fn pump_backlog(&mut self, how: Flush, bulk_bytes: usize) -> bool {
         let mut has_moved = self.pull();
+        has_moved |= self.core.has_group_work && self.advance_groups(how);
         let mut index = 0;
         while let Some(&rank) = self.core.busy.get(index) {
             let mut bulk_left = bulk_bytes;

@@ -60,6 +60,8 @@ pub struct Peer {
     /// Frames that overtook one before them on another lane, with their lengths.
     pub early: BTreeMap<u32, (AlignedBytes, usize)>,
     pub early_bytes: usize,
+    /// The start of a group note whose end has yet to come.
+    pub note: Vec<u8>,
     pub is_attach_denied: bool,
     pub watched_at: unisono_drivers::Nanos,
     pub gone: Option<Gone>,

@@ -43,7 +43,7 @@ impl<T: Transport> Engine<T> {
         if let Some(slot) = core.find(pattern) {
             return Caught::Queued(slot);
         }
-        let from = pattern.source().filter(|_| core.ops.is_empty());
+        let from = pattern.source().filter(|_| core.ops.is_empty() && !core.has_group_work);
         let Some((rank, frame)) = self.transport.poll(from, core) else {
             return Caught::Nothing(self.pump(Flush::All));
         };

@@ -42,6 +42,8 @@ impl<T: Transport> Engine<T> {
             core.bodies.table[body as usize] = Body::Former(None);
         }
         core.others_alive += 1;
+        core.switchboard.replace(rank);
+        core.has_group_work = true;
         core.to_forget.retain(|&other| other != rank);
         let mut queued = std::mem::take(&mut core.unexpected);
         while let Some((key, waiting)) = queued.first().map(|slot| queued.remove(slot)) {

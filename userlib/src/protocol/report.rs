@@ -41,7 +41,7 @@ impl Core {
     /// Every other rank, starting with those that this one has talked to.
     pub fn peers_by_interest(&self) -> impl Iterator<Item = Rank> {
         let those = move |has_talked: bool| {
-            (0..).map(Rank).zip(&self.peers).filter_map(move |(rank, peer)| {
+            (0..self.size).map(Rank).zip(&self.peers).filter_map(move |(rank, peer)| {
                 let is_silent = peer.next_in == 0 && peer.next_out == 0 && peer.open_sends == 0;
                 (rank != self.rank && is_silent != has_talked).then_some(rank)
             })
@@ -52,6 +52,6 @@ impl Core {
     /// Whether any operation has been started and not collected.
     #[inline]
     pub fn has_operations(&self) -> bool {
-        !self.ops.is_empty()
+        !self.ops.is_empty() || self.has_group_work
     }
 }

@@ -26,13 +26,18 @@ impl<T: Transport> Engine<T> {
             State::Posted(slot) => Some(core.posted.pattern(slot).source()),
             _ => Some(Some(op.key.peer)),
         });
-        let size = core.peers.len() as u32;
+        let mut for_groups = Vec::new();
+        self.groups
+            .iter()
+            .for_each(|groups| groups.awaited(core, &mut |rank| for_groups.push(rank)));
+        let size = core.size;
         let mut watch = |peer: Rank| {
             let watched_at = &mut core.peers[peer.index()].watched_at;
             if peer != core.rank && std::mem::replace(watched_at, now) != now {
                 self.transport.watch(peer);
             }
         };
+        for_groups.into_iter().for_each(&mut watch);
         let mut has_wildcard = false;
         for source in sources.chain(core.awaited.map(|pattern| pattern.source())) {
             source.map_or_else(|| has_wildcard = true, &mut watch);

@@ -9,7 +9,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use unisono_drivers::{Doing, Flush, Nanos, Transport, now, unix};
+use unisono_drivers::{Doing, Flush, Nanos, now, unix};
 use unisono_uapi::status::Activity;
 
 /// A progress thread with unfinished operations polls for this long after anything has moved.
@@ -87,6 +87,13 @@ fn keep(shared: &Shared) {
 
 /// Does all that can be done, or until the owner is back. Returns how long to sleep.
 fn stand_in(shared: &Shared, station: &mut Station, visits: u64) -> Option<Nanos> {
+    station.engine.core.is_owner_away = true;
+    let sleep = serve(shared, station, visits);
+    station.engine.core.is_owner_away = false;
+    sleep
+}
+
+fn serve(shared: &Shared, station: &mut Station, visits: u64) -> Option<Nanos> {
     shared.pace.stop();
     shared.tidy(station);
     station.attend(Activity::Computing);
@@ -110,5 +117,5 @@ fn stand_in(shared: &Shared, station: &mut Station, visits: u64) -> Option<Nanos
     }
     station.engine.core.heap.trim();
     shared.gate.post(PARKED | ARMED);
-    station.engine.transport.arm()
+    station.engine.arm()
 }

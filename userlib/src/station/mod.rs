@@ -13,7 +13,7 @@ pub use registry::{Orphan, leave_orphan};
 pub use wait::{Attempt, Look, Patience};
 
 use crate::job::Control;
-use crate::protocol::Engine;
+use crate::protocol::{Closing, Engine};
 use crate::{Gone, Settings};
 use gate::{FIRST_NOTICE, Gate};
 use pace::Pace;
@@ -39,6 +39,9 @@ const NUDGED: u32 = FIRST_NOTICE << 3;
 const READABLE: u32 = FIRST_NOTICE << 4;
 /// The keeper serves as a progress thread. This one is never taken down.
 const EAGER: u32 = FIRST_NOTICE << 5;
+
+/// An operation may run the program's code, which must not enter the gate again.
+const CALLING_BACK: u32 = FIRST_NOTICE << 6;
 
 /// All that one thread at a time may touch.
 #[derive(Debug)]
@@ -88,11 +91,23 @@ impl Shared {
     #[inline(always)]
     pub unsafe fn visit(&self) -> Visit<'_> {
         // SAFETY: the caller's promise, and the visit leaves when dropped.
-        let (station, is_flagged) = unsafe { self.gate.enter(ORPHANS | ARMED) };
+        let (station, is_flagged) = unsafe { self.gate.enter(ORPHANS | ARMED | CALLING_BACK) };
         if is_flagged {
+            self.guard_against_reentry(station);
             self.tidy(station);
         }
         Visit { shared: self, station }
+    }
+
+    #[cold]
+    fn guard_against_reentry(&self, station: &mut Station) {
+        if !self.gate.has(CALLING_BACK) {
+        } else if self.gate.visits().is_multiple_of(2) {
+            eprintln!("unisono: a reduction's operator has called its own endpoint");
+            std::process::abort();
+        } else if !station.engine.groups().calls_back() {
+            self.gate.take(CALLING_BACK);
+        }
     }
 
     /// Brings the station up to date with what happened while nobody was inside.
@@ -145,9 +160,22 @@ pub struct Visit<'a> {
 }
 
 impl Visit<'_> {
+    /// To be called before an operation starts that runs the program's code.
+    pub fn expect_callbacks(&self) {
+        self.shared.gate.post(CALLING_BACK);
+    }
+
     /// Waits until nothing sent can be lost, and leaves the job.
     pub fn close(&mut self) {
-        self.core.begin_close();
+        if !self.groups().is_settled() {
+            self.core.begin_close(Closing::ButForGroups);
+            self.leave_all();
+            self.wait(Patience::Forever, |engine, _| match engine.groups().is_settled() {
+                true => Attempt::Done(()),
+                false => Attempt::Pending(engine.progress(Flush::All)),
+            });
+        }
+        self.core.begin_close(Closing::Wholly);
         self.wait(Patience::Forever, |engine, _| Attempt::when(engine, Engine::is_drained));
         self.station.say_goodbye();
     }

@@ -69,6 +69,7 @@ extern "C" fn flush_at_exit() {
     let deadline = unisono_drivers::now() + EXIT_PATIENCE;
     for shared in open {
         shared.gate.claim(shared.gate.visits(), |station| {
+            station.engine.core.is_owner_away = true;
             shared.tidy(station);
             station.engine.transport.flush(Flush::All);
             while !station.engine.is_flushed() && unisono_drivers::now() < deadline {

@@ -227,7 +227,7 @@ impl Station {
                 shared.pace.stop();
                 shared.gate.post(PARKED);
             }
-            let timeout = [self.engine.transport.arm(), left].into_iter().flatten().min();
+            let timeout = [self.engine.arm(), left].into_iter().flatten().min();
             // SAFETY: the station keeps them open.
             unsafe {
                 match shared.knocker.get().filter(|_| lull.heeds_knocks) {

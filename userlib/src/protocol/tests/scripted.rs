@@ -221,7 +221,7 @@ fn no_frame_panics_an_engine_or_reaches_outside_a_buffer() {
             engines.iter().filter(|it| it.core.peers.iter().any(|peer| peer.has_failed)).count();
         for (engine, other) in engines.iter_mut().zip([RECEIVER, SENDER]) {
             engine.peer_left(other, Gone::Closed);
-            engine.core.begin_close();
+            engine.core.begin_close(crate::protocol::Closing::Wholly);
             engine.sent_frames();
             assert!(engine.is_drained() && engine.core.peers[2].gone.is_none(), "seed {seed}");
         }
@@ -293,6 +293,6 @@ fn a_former_senders_messages_earn_its_successor_no_credit_and_no_answer() {
 #[test]
 fn discarding_a_former_senders_messages_tells_its_successor_nothing() {
     let [_, mut receiver] = with_messages_of_a_former_sender(|_| {});
-    receiver.core.begin_close();
+    receiver.core.begin_close(crate::protocol::Closing::Wholly);
     assert!(receiver.sent_frames().is_empty() && receiver.is_drained());
 }

@@ -1,0 +1,245 @@
+//! One group, as this member runs it: its operations take their rounds in the order started.
+
+use super::on_board::Scheme;
+use super::task::Task;
+use super::{Common, TaskId};
+use crate::Error;
+use crate::protocol::Core;
+use crate::rounds::Circuit;
+use foldhash::HashMap;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use unisono_drivers::module::{Board, Outlet, bundle};
+use unisono_uapi::Rank;
+use unisono_uapi::group::{Head, SLOTS, Topic, Verb};
+use unisono_uapi::status::Paths;
+
+#[derive(Debug)]
+pub enum Route {
+    /// The first member has yet to say whether there is a board.
+    Undecided,
+    Board(Board),
+    Notes,
+    /// This member is done with the group.
+    Closed,
+}
+
+/// Why a group has no more rounds.
+#[derive(Clone, Copy, Debug)]
+pub enum End {
+    /// This rank of the job is gone.
+    Lost(Rank),
+    /// This member has dropped the group, or gone to shrink it.
+    Left(Rank),
+}
+
+#[derive(Debug)]
+pub struct Circle {
+    pub id: u64,
+    pub own: u32,
+    pub circuit: Arc<Circuit>,
+    pub route: Route,
+    /// The operations that have rounds left, and how many of them have contributed to all.
+    pub queue: VecDeque<TaskId>,
+    contributed: usize,
+    /// The rounds contributed to, and ended.
+    pub sent: u64,
+    pub taken: u64,
+    /// How many members are known to have written the board's next round.
+    seen: usize,
+    pub end: Option<End>,
+    /// The operations started, and the first that a loss has failed.
+    pub started: u64,
+    pub first_lost: u64,
+    pub paths: Paths,
+    /// How many groups have been made from this one in each way.
+    pub offspring: HashMap<u64, u64>,
+    pub is_polled: bool,
+    pub is_leaving: bool,
+    pub is_dropped: bool,
+}
+
+impl Circle {
+    pub fn new(id: u64, own: u32, circuit: Arc<Circuit>, route: Route) -> Self {
+        Self {
+            id,
+            own,
+            circuit,
+            route,
+            queue: VecDeque::new(),
+            contributed: 0,
+            sent: 0,
+            taken: 0,
+            seen: 0,
+            end: None,
+            started: 0,
+            first_lost: u64::MAX,
+            paths: Paths::default(),
+            offspring: HashMap::default(),
+            is_polled: false,
+            is_leaving: false,
+            is_dropped: false,
+        }
+    }
+
+    /// Contributes to the rounds that it can, and takes those that have ended.
+    #[inline]
+    pub fn advance(&mut self, common: &mut Common, core: &mut Core) -> bool {
+        let before = (self.sent, self.taken, self.queue.len());
+        self.contribute(common, core);
+        while self.taken < self.sent && self.take(common, core) {
+            if self.sent >= before.0 + SLOTS {
+                // A long operation must not keep the caller from its deadline.
+                break;
+            }
+            self.contribute(common, core);
+        }
+        if self.end.is_some() {
+            self.abandon(common, core);
+        }
+        before != (self.sent, self.taken, self.queue.len())
+    }
+
+    #[inline(always)]
+    fn contribute(&mut self, common: &mut Common, core: &mut Core) {
+        while self.sent - self.taken < SLOTS
+            && self.end.is_none()
+            && let Some(&id) = self.queue.get(self.contributed)
+        {
+            let task = &mut common.tasks[id];
+            match &self.route {
+                Route::Board(board) if task.may_post() => task.post(board, self.sent),
+                Route::Notes => {
+                    let scratch = &mut common.scratch;
+                    core.switchboard.contribute(self.id, |bundle| task.contribute(bundle, scratch));
+                }
+                _ => return,
+            }
+            (self.sent, task.sent) = (self.sent + 1, task.sent + 1);
+            self.contributed += usize::from(task.sent == task.rounds);
+        }
+    }
+
+    /// Takes the oldest open round, if it has ended.
+    #[inline(always)]
+    fn take(&mut self, common: &mut Common, core: &mut Core) -> bool {
+        let (id, round) = (self.queue[0], self.taken);
+        let task = &mut common.tasks[id];
+        if core.is_owner_away && task.calls_back() {
+            return false;
+        }
+        let has_more = match &self.route {
+            Route::Board(board) if board.is_complete(round, &mut self.seen) => {
+                self.seen = 0;
+                self.wake(board, core);
+                task.read(board, round, &mut common.scratch).map(|()| task.scheme == Scheme::Hosts)
+            }
+            Route::Board(board) => {
+                // A leaver's cell tells the others, and it needs nothing from them.
+                if task.work.verb == Verb::Leave {
+                    self.end = Some(End::Left(Rank(self.own)));
+                } else if core.switchboard.has_losses() || board.culprit(round).is_some() {
+                    self.end = self.loss_on(board, core).map(End::Lost);
+                }
+                return false;
+            }
+            _ => match core.switchboard.result(self.id, round) {
+                Some(Ok(result)) => task.conclude(result, &mut common.scratch),
+                failure => {
+                    self.end = failure.and_then(Result::err).map(End::Lost);
+                    return false;
+                }
+            },
+        };
+        (self.taken, task.taken) = (round + 1, task.taken + 1);
+        match has_more {
+            Ok(_) if task.taken < task.rounds => {}
+            Ok(has_more) => self.retire(has_more, common, core),
+            Err(error) => {
+                task.fail(error);
+                self.end = self.leaver(round, core).map(End::Left);
+                self.retire(false, common, core);
+            }
+        }
+        true
+    }
+
+    /// The first operation's rounds are over.
+    #[inline(always)]
+    fn retire(&mut self, has_more: bool, common: &mut Common, core: &mut Core) {
+        let Some(id) = self.queue.pop_front() else { return };
+        self.contributed = self.contributed.saturating_sub(1);
+        let task = &mut common.tasks[id];
+        let path = match self.route {
+            _ if has_more => &mut self.paths.hosts,
+            Route::Board(_) => &mut self.paths.board,
+            _ => match core.switchboard.epoch(self.id) {
+                epoch if self.circuit.daemon(epoch).is_some() => &mut self.paths.daemon,
+                epoch if self.circuit.has_modules(epoch) => &mut self.paths.module,
+                _ => &mut self.paths.exchange,
+            },
+        };
+        *path += 1;
+        if has_more {
+            return common.transfer(id, self);
+        }
+        task.copy_own(usize::MAX);
+        common.finish(id, core);
+    }
+
+    #[inline(always)]
+    pub fn wake(&self, board: &Board, core: &mut Core) {
+        board.wake(|member| {
+            let nudge = Head::new(Topic::Nudge, self.id, 0, 0);
+            core.switchboard.mail.emit(self.circuit.members[member], nudge, &[]);
+            core.has_group_work = true;
+        });
+    }
+
+    /// The ranks that the board's open round waits for.
+    pub fn missing(&self, board: &Board) -> impl Iterator<Item = Rank> {
+        let members = self.circuit.members.iter().enumerate();
+        members.filter(|&(member, _)| !board.has_posted(self.taken, member)).map(|(_, &rank)| rank)
+    }
+
+    /// The rank whose loss keeps the board's open round from ending.
+    #[cold]
+    fn loss_on(&self, board: &Board, core: &Core) -> Option<Rank> {
+        // A member that has given up may not have written this round, though it is there.
+        let culprit = board.culprit(self.taken).filter(|rank| self.circuit.members.contains(rank));
+        let culprit = culprit
+            .or_else(|| self.missing(board).find(|&it| core.switchboard.is_gone(self.id, it)))?;
+        board.blame(self.taken, culprit);
+        Some(culprit)
+    }
+
+    /// A member that has left in `round`, which has just been taken.
+    #[cold]
+    fn leaver(&self, round: u64, core: &Core) -> Option<Rank> {
+        let member = match &self.route {
+            Route::Board(board) => (0..self.circuit.size())
+                .find(|&member| board.entry(round, member as usize).0.verb() == Some(Verb::Leave)),
+            _ => bundle::runs(core.switchboard.result(self.id, round)?.ok()?).find_map(|run| {
+                (run.signature.verb() == Some(Verb::Leave)).then_some(run.members.start)
+            }),
+        };
+        member.map(Rank)
+    }
+
+    /// Fails every operation that has rounds left.
+    #[cold]
+    pub fn abandon(&mut self, common: &mut Common, core: &mut Core) {
+        (self.contributed, self.taken) = (0, self.sent);
+        while let Some(id) = self.queue.pop_front() {
+            let task: &mut Task = &mut common.tasks[id];
+            self.first_lost = self.first_lost.min(task.number);
+            match self.end {
+                _ if task.work.verb == Verb::Leave => {}
+                Some(End::Lost(rank)) => task.fail(core.lost_member(rank)),
+                Some(End::Left(member)) => task.fail(Error::MemberLeft(member)),
+                None => {}
+            }
+            common.finish(id, core);
+        }
+    }
+}

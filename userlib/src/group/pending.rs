@@ -1,0 +1,216 @@
+//! The forms in which a call runs: blocking, with a deadline, and in the background.
+
+use super::{Call, Group};
+use crate::collective::{Pile, TaskId, Work};
+use crate::protocol::{Engine, Region};
+use crate::station::{Attempt, Patience, Visit};
+use crate::{Endpoint, Error, Result};
+use std::marker::PhantomData;
+use std::time::Instant;
+use unisono_drivers::Flush;
+use unisono_drivers::lanes::Lanes;
+
+/// An operation's own copies of its buffers, so that it can outlive the caller's.
+#[derive(Debug, Default)]
+struct Stage {
+    input: Pile,
+    output: Pile,
+    concatenation: Pile,
+}
+
+/// Where a staged operation's result belongs.
+#[derive(Debug)]
+struct Staged {
+    /// From a box. The operation holds pointers into it.
+    stage: *mut Stage,
+    output: Region,
+    pile: *mut Pile,
+}
+
+/// A group operation in flight.
+///
+/// If it is dropped, the operation still takes place, and the output is left as it was.
+/// Closing the endpoint waits for it, unless a deadline for it has passed.
+#[derive(Debug)]
+#[must_use = "the output is written by `wait`"]
+pub struct Pending<'a> {
+    endpoint: &'a Endpoint,
+    id: TaskId,
+    staged: Option<Staged>,
+    buffers: PhantomData<&'a mut [u8]>,
+}
+
+impl Visit<'_> {
+    /// # Safety
+    /// As for [`Engine::start_task`].
+    #[inline(always)]
+    unsafe fn launch(&mut self, group: &Group<'_>, work: Work<'_>) -> TaskId {
+        if work.rule.as_ref().is_some_and(|rule| rule.op().is_none()) {
+            self.expect_callbacks();
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.start_task(group.circle, work) }
+    }
+
+    /// Waits for an operation. Returns whether it is done.
+    #[inline(always)]
+    fn await_task(&mut self, id: TaskId, patience: Patience) -> bool {
+        let attempt = |engine: &mut Engine<Lanes>, _| {
+            let has_moved = match engine.groups() {
+                groups if groups.is_done(id) => return Attempt::Done(()),
+                // The wait itself polls the peers now and then.
+                groups if groups.needs_only_board(id) => engine.advance_groups(Flush::All),
+                _ => engine.progress_for_group(),
+            };
+            if engine.groups().is_done(id) {
+                Attempt::Done(())
+            } else {
+                Attempt::Pending(has_moved)
+            }
+        };
+        self.groups().is_done(id) || self.wait(patience, attempt).is_some()
+    }
+}
+
+impl<'e> Group<'e> {
+    /// Runs `call`, and returns when this member's buffers are done with.
+    ///
+    /// All members must run the same operations in the same order, each in the form that it likes.
+    #[inline]
+    pub fn run(&self, call: Call<'_>) -> Result<()> {
+        let mut visit = self.endpoint.visit();
+        // SAFETY: the operation is done before this returns.
+        let id = unsafe { visit.launch(self, call.0) };
+        visit.await_task(id, Patience::Forever);
+        visit.groups().collect(id)
+    }
+
+    /// Like [`run`](Self::run), and fails with [`Error::TimedOut`] at `deadline`. This member has
+    /// then still taken part, so the group stays in step, and its output is as it was.
+    pub fn run_until(&self, call: Call<'_>, deadline: Instant) -> Result<()> {
+        let pending = self.start(call);
+        pending.wait_until(deadline)?;
+        pending.wait()
+    }
+
+    /// Starts `call` on copies of its buffers. It goes on in any later call to the endpoint, and
+    /// while the program computes. Any number may be in flight.
+    pub fn start<'a>(&self, call: Call<'a>) -> Pending<'a>
+    where
+        'e: 'a,
+    {
+        let mut work = call.0.into_owned();
+        let staged =
+            Staged { stage: Box::into_raw(Box::default()), output: work.output, pile: work.pile };
+        let copy_of = |region: Region, pile: &mut Pile| {
+            let copy = Region { start: pile.room(region.len), ..region };
+            // SAFETY: the call borrows the region, and the copy is as long.
+            unsafe { copy.put(0, region.get(0, region.len)) };
+            copy
+        };
+        // SAFETY: the stage lives until the operation is done, and the work refers to nothing else.
+        let id = unsafe {
+            work.output = copy_of(work.output, &mut (*staged.stage).output);
+            work.input = if work.is_in_place {
+                work.output
+            } else {
+                copy_of(work.input, &mut (*staged.stage).input)
+            };
+            if !work.pile.is_null() {
+                work.pile = &raw mut (*staged.stage).concatenation;
+            }
+            self.endpoint.visit().launch(self, work)
+        };
+        Pending { endpoint: self.endpoint, id, staged: Some(staged), buffers: PhantomData }
+    }
+
+    /// Starts `call` with no copies, runs `meanwhile`, and then waits for the call.
+    pub fn overlap<R>(&self, call: Call<'_>, meanwhile: impl FnOnce() -> R) -> Result<R> {
+        // SAFETY: it is waited for here, or dropped by a panic.
+        let pending = unsafe { self.start_unstaged(call) };
+        let result = meanwhile();
+        pending.wait().map(|()| result)
+    }
+
+    /// Like [`start`](Self::start), on the caller's own buffers. Dropping the result waits.
+    ///
+    /// # Safety
+    /// The result must not be forgotten, unless the buffers last as long as the endpoint.
+    #[inline]
+    pub unsafe fn start_unstaged<'a>(&self, call: Call<'a>) -> Pending<'a>
+    where
+        'e: 'a,
+    {
+        // SAFETY: the caller's promise.
+        let id = unsafe { self.endpoint.visit().launch(self, call.0.into_owned()) };
+        Pending { endpoint: self.endpoint, id, staged: None, buffers: PhantomData }
+    }
+}
+
+impl Pending<'_> {
+    /// Whether [`wait`](Self::wait) would return at once. It makes no progress.
+    pub fn is_done(&self) -> bool {
+        self.endpoint.visit().groups().is_done(self.id)
+    }
+
+    /// Makes progress, and returns whether [`wait`](Self::wait) would return at once.
+    pub fn test(&self) -> bool {
+        self.endpoint.visit().await_task(self.id, Patience::None)
+    }
+
+    /// Waits until [`wait`](Self::wait) would return at once. After [`Error::TimedOut`] the
+    /// operation is still in flight.
+    pub fn wait_until(&self, deadline: Instant) -> Result<()> {
+        let mut visit = self.endpoint.visit();
+        if !visit.await_task(self.id, Patience::Until(deadline)) {
+            visit.groups().give_up(self.id);
+            return Err(Error::TimedOut);
+        }
+        Ok(())
+    }
+
+    /// Waits for the operation to end, and writes its output.
+    pub fn wait(self) -> Result<()> {
+        std::mem::ManuallyDrop::new(self).conclude()
+    }
+
+    fn conclude(&mut self) -> Result<()> {
+        let mut visit = self.endpoint.visit();
+        visit.await_task(self.id, Patience::Forever);
+        let result = visit.groups().collect(self.id);
+        if let Some(Staged { stage, output, pile }) = self.staged.take() {
+            // SAFETY: the operation is done with the stage, and the call's borrows still hold.
+            unsafe {
+                let stage = Box::from_raw(stage);
+                output.put(0, &stage.output.bytes()[..output.len]);
+                pile.as_mut().map(|pile| std::mem::replace(pile, stage.concatenation));
+            }
+        }
+        result
+    }
+}
+
+/// Frees the stage of an operation that nobody waits for.
+struct Orphan(*mut Stage);
+
+// SAFETY: a stage is plain bytes, and this is its one owner.
+unsafe impl Send for Orphan {}
+
+impl Drop for Orphan {
+    fn drop(&mut self) {
+        // SAFETY: it came from a box, and its operation is done or its endpoint gone.
+        drop(unsafe { Box::from_raw(self.0) });
+    }
+}
+
+impl Drop for Pending<'_> {
+    fn drop(&mut self) {
+        match self.staged.take() {
+            Some(staged) => {
+                self.endpoint.visit().groups().orphan(self.id, Box::new(Orphan(staged.stage)))
+            }
+            // The caller has given up on the result, and so on any error.
+            None => drop(self.conclude()),
+        }
+    }
+}
