@@ -199,6 +199,8 @@ coded! {
         Result,
         /// No round from this one on will end. The body is a [`Rank`], whose loss is the cause.
         Failure,
+        /// The sender takes no point-to-point steps for the operations from this number on.
+        Abort,
         /// To a daemon's module: serve this group. The body is a [`Plug`].
         Plug,
         /// To a daemon's module: this port has no more use for the group.

@@ -29,7 +29,8 @@ pub mod line;
 pub mod matching;
 #[doc(hidden)]
 pub mod protocol;
-mod rounds;
+#[doc(hidden)]
+pub mod rounds;
 pub mod settings;
 mod station;
 pub mod testing;

@@ -5,10 +5,12 @@ use super::{Above, Fault, Full, Module, Outlet, Wiring};
 use foldhash::HashMap;
 use std::ops::Range;
 use unisono_uapi::Rank;
-use unisono_uapi::group::{self, BANKS, Head, MAX_NOTE_BYTES, Topic};
+use unisono_uapi::group::{self, BANKS, Head, Topic};
 
 /// A bank gives back any more memory than this when its round ends.
 const BANK_BYTES_KEPT: usize = 32 << 10;
+/// The most that all open rounds of a module hold. One of a thousand members holds up to 4 MiB.
+const MOST_HELD_BYTES: usize = 128 << 20;
 
 /// One round on its way through.
 #[derive(Debug, Default)]
@@ -75,12 +77,9 @@ struct Bench {
 }
 
 impl Node {
-    fn new(Wiring { group, epoch, members, below, above }: Wiring, first_round: u64) -> Self {
-        let (has_parent, above) = match above {
-            Above::Parent(parent) => (true, vec![parent]),
-            Above::Peers(peers) => (false, peers),
-        };
-        let ports = [&below[..], &above].concat();
+    fn new(wiring: Wiring, first_round: u64) -> Self {
+        let (ports, has_parent) = (wiring.ports(), matches!(wiring.above, Above::Parent(_)));
+        let Wiring { group, epoch, members, below, .. } = wiring;
         let banks = std::array::from_fn(|index| Bank {
             epoch,
             round: first_round + (index as u64).wrapping_sub(first_round) % BANKS as u64,
@@ -144,9 +143,6 @@ impl Node {
         }
         if is_result {
             return self.finish(index, count, body, outlet);
-        }
-        if bank.pile.len() + body.len() > 4 * MAX_NOTE_BYTES {
-            return Err("it sent a contribution too long for a module");
         }
         bank.arrived[port / 64] |= 1 << (port % 64);
         bank.spans[port] = bank.keep(body);
@@ -217,13 +213,20 @@ pub struct Emulated {
     host: Rank,
     nodes: HashMap<u64, Node>,
     free_groups: usize,
+    held_bytes: usize,
     bench: Bench,
 }
 
 impl Emulated {
     /// The module inside `host`, with slots for `groups` groups.
     pub fn new(host: Rank, groups: usize) -> Self {
-        Self { host, nodes: HashMap::default(), free_groups: groups, bench: Bench::default() }
+        Self {
+            host,
+            nodes: HashMap::default(),
+            free_groups: groups,
+            held_bytes: 0,
+            bench: Bench::default(),
+        }
     }
 }
 
@@ -239,8 +242,10 @@ impl Module for Emulated {
     }
 
     fn dismiss(&mut self, group: u64) {
-        let node = self.nodes.remove(&group);
-        self.free_groups += usize::from(node.is_some_and(|node| !node.is_exempt(self.host)));
+        if let Some(node) = self.nodes.remove(&group) {
+            self.free_groups += usize::from(!node.is_exempt(self.host));
+            self.held_bytes -= node.banks.iter().map(|bank| bank.pile.len()).sum::<usize>();
+        }
     }
 
     fn take(
@@ -258,7 +263,13 @@ impl Module for Emulated {
         }
         let port =
             *node.port_of.get(&from).ok_or("it contributed to a module that is not its own")?;
-        let verdict = node.take(port, head, body, &mut self.bench, outlet);
+        let held = |node: &Node| node.banks[head.round.get() as usize % BANKS].pile.len();
+        let others = self.held_bytes - held(node);
+        let verdict = match self.held_bytes + body.len() <= MOST_HELD_BYTES {
+            true => node.take(port, head, body, &mut self.bench, outlet),
+            false => Err("its contribution takes a module past its 128 MiB"),
+        };
+        self.held_bytes = others + held(node);
         verdict.inspect_err(|_| node.fail(head.round.get(), from, outlet))
     }
 

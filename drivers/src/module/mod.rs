@@ -41,6 +41,17 @@ pub struct Wiring {
     pub above: Above,
 }
 
+impl Wiring {
+    /// The ranks below, and then those above.
+    pub fn ports(&self) -> Vec<Rank> {
+        let above = match &self.above {
+            Above::Parent(parent) => std::slice::from_ref(parent),
+            Above::Peers(peers) => peers,
+        };
+        [&self.below, above].concat()
+    }
+}
+
 /// A module has no slots left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Full;

@@ -1,6 +1,7 @@
 //! One group, as this member runs it: its operations take their rounds in the order started.
 
 use super::on_board::Scheme;
+use super::on_hosts::label_of;
 use super::task::Task;
 use super::{Common, TaskId};
 use crate::Error;
@@ -87,7 +88,7 @@ impl Circle {
     pub fn advance(&mut self, common: &mut Common, core: &mut Core) -> bool {
         let before = (self.sent, self.taken, self.queue.len());
         self.contribute(common, core);
-        while self.taken < self.sent && self.take(common, core) {
+        while self.taken < self.sent && self.end.is_none() && self.take(common, core) {
             if self.sent >= before.0 + SLOTS {
                 // A long operation must not keep the caller from its deadline.
                 break;
@@ -233,6 +234,10 @@ impl Circle {
         while let Some(id) = self.queue.pop_front() {
             let task: &mut Task = &mut common.tasks[id];
             self.first_lost = self.first_lost.min(task.number);
+            if task.sent > 0 && task.work.may_go_to_hosts() {
+                let members = self.circuit.members.iter().copied();
+                core.quit(self.id, task.number, label_of(self.id, task.number), members);
+            }
             match self.end {
                 _ if task.work.verb == Verb::Leave => {}
                 Some(End::Lost(rank)) => task.fail(core.lost_member(rank)),

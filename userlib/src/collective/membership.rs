@@ -84,11 +84,6 @@ impl Circle {
 }
 
 impl Groups {
-    /// Says which ranks share a host, and which stand for daemons' modules.
-    pub fn place(&mut self, hosts: Vec<u32>, daemons: Vec<Rank>) {
-        (self.hosts, self.daemons) = (hosts, daemons);
-    }
-
     /// A number that `rank` shares with those of its host. In a named job that is not known.
     pub fn host_of(&self, rank: Rank) -> u32 {
         self.hosts.get(rank.index()).copied().unwrap_or(rank.0)
@@ -131,6 +126,14 @@ impl Groups {
 }
 
 impl<T: Transport> Engine<T> {
+    /// Says which host each rank is on. The peers after them are modules in daemons, and this may
+    /// be one.
+    pub fn place(&mut self, hosts: Vec<u32>) {
+        let daemons = self.core.count_as_daemons_from(hosts.len() as u32);
+        let groups = self.groups();
+        (groups.hosts, groups.daemons) = (hosts, daemons);
+    }
+
     /// The group of all ranks.
     pub fn world(&mut self) -> CircleId {
         self.groups().by_id.get(&WORLD).copied().unwrap_or_else(|| {

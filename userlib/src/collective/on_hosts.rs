@@ -1,7 +1,8 @@
 //! Running an operation's point-to-point steps.
 //!
 //! A member that has failed still takes every step, and sends empty messages in place of the data
-//! that it lacks. So all members come to an end, and leave no message behind.
+//! that it lacks. So all members come to an end, and leave no message behind. One that never
+//! got the round's result cannot know the steps, and tells the others to quit.
 
 use super::algorithms::{Step, steps_of};
 use super::mix;
@@ -10,6 +11,7 @@ use super::task::Task;
 use crate::matching::{Key, Pattern};
 use crate::protocol::{Engine, Mode, OpId, Region};
 use crate::{Error, Label, Status};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use unisono_drivers::Transport;
 use unisono_uapi::group::Verb;
@@ -28,13 +30,18 @@ pub struct Schedule {
     searched_at: Option<u64>,
     /// Sends from here on pass on what was received.
     has_waited: bool,
+    has_quit: bool,
     pub spare: Pile,
+}
+
+/// The label of an operation's messages.
+pub fn label_of(group: u64, operation: u64) -> Label {
+    Label::new(Context::GROUPS, mix([group, operation]))
 }
 
 impl Schedule {
     pub fn new(task: &Task, group: u64, members: Arc<[Rank]>, mut spare: Pile) -> Self {
-        let (steps, label) =
-            (steps_of(task, &mut spare), Label::new(Context::GROUPS, mix([group, task.number])));
+        let (steps, label) = (steps_of(task, &mut spare), label_of(group, task.number));
         Self {
             group,
             searched_at: None,
@@ -44,6 +51,7 @@ impl Schedule {
             label,
             open: Vec::new(),
             has_waited: false,
+            has_quit: false,
             spare,
         }
     }
@@ -54,6 +62,11 @@ impl Schedule {
 
     /// Takes the steps that it can. Returns whether there were any.
     pub fn advance<T: Transport>(&mut self, task: &mut Task, engine: &mut Engine<T>) -> bool {
+        if !self.has_quit
+            && let Some(quitter) = engine.core.switchboard.quitter(self.group, task.number)
+        {
+            self.quit(quitter, task, engine);
+        }
         let first = self.next;
         while let Some(&step) = self.steps.get(self.next)
             && self.take(step, task, engine)
@@ -61,6 +74,24 @@ impl Schedule {
             self.next += 1;
         }
         self.next > first
+    }
+
+    /// Leaves only the wait for what has begun.
+    #[cold]
+    fn quit<T: Transport>(&mut self, quitter: Rank, task: &mut Task, engine: &mut Engine<T>) {
+        let member = self.members.iter().position(|&it| it == quitter).unwrap_or_default();
+        task.fail(Error::Incomplete(Rank(member as u32)));
+        for &(id, _) in self.open.iter().filter(|(_, step)| matches!(step, Step::Receive(..))) {
+            engine.core.cancel(id);
+        }
+        let receivers = self.steps.drain(self.next..).filter_map(|step| match step {
+            Step::Send(to, _) => Some(self.members[to as usize]),
+            _ => None,
+        });
+        let receivers: BTreeSet<_> = receivers.collect();
+        engine.core.quit(self.group, task.number, self.label, receivers.into_iter());
+        self.steps.push(Step::Wait);
+        self.has_quit = true;
     }
 
     fn pattern(&self, member: u32) -> Pattern {
@@ -133,10 +164,7 @@ impl Schedule {
             Ok(Status { bytes, .. }) => _ = task.fits(from, bytes, expected),
             Err(Error::TooLong { message, .. }) => {
                 task.fits(from, message.bytes, expected);
-                if let Some(slot) = engine.core.find(self.pattern(from)) {
-                    let message = engine.core.claim(slot);
-                    engine.core.discard(message);
-                }
+                engine.core.discard_next(self.pattern(from));
             }
             Err(error) => task.fail(error),
         }

@@ -2,7 +2,7 @@
 
 use super::pile::Pile;
 use super::task::Task;
-use super::work::Work;
+use super::work::{Work, is_varying};
 use crate::{Error, Result};
 use unisono_drivers::module::bundle::{self, Run};
 use unisono_uapi::group::Verb;
@@ -20,6 +20,12 @@ impl Work<'_> {
     fn is_overlaid(&self) -> bool {
         matches!(self.verb, Verb::Reduce | Verb::Allreduce | Verb::ReduceScatter)
             && self.signature.op().is_some()
+    }
+
+    /// Whether some member's stream may be too long for the round.
+    pub fn may_go_to_hosts(&self) -> bool {
+        is_varying(self.verb)
+            || !self.is_carried(self.stream_len(self.root, self.declared).max(self.declared))
     }
 
     /// Whether a stream of `len` bytes travels in the round.

@@ -125,7 +125,7 @@ fn assemble(
     }
     let limits: Vec<_> = cards.iter().map(|card| card.max_unmatched).collect();
     let mut engine = Engine::new(lanes, rank, &limits, settings.bulk);
-    engine.groups().place(plan.host_of.clone(), Vec::new());
+    engine.place(plan.host_of.clone());
 
     let mut control = Control::new(place, agent, bypass)?;
     if let Some(socket) = settings.daemon.as_ref().filter(|_| is_launched) {

@@ -27,7 +27,7 @@ impl Closing {
 impl<T: Transport> Engine<T> {
     /// Takes in what `rank` sent before it left, and fails what still depends on it.
     pub fn peer_left(&mut self, rank: Rank, cause: Gone) {
-        if rank != self.core.rank && self.core.check_rank(rank).is_ok() {
+        if rank != self.core.rank && rank.index() < self.core.peers.len() {
             self.transport.forget(rank, &mut self.core);
             self.core.peer_gone(rank, cause);
         }

@@ -64,10 +64,14 @@ impl Core {
     fn on_frame(&mut self, rank: Rank, frame: &[u8]) -> Verdict {
         let (lead, _) = split::<Lead>(frame)?;
         let kind = lead.kind().ok_or("it sent a frame of an unknown kind")?;
+        if kind == Kind::Group {
+            return self.on_note(rank, lead, frame);
+        }
+        require(rank.max(self.rank).0 < self.size, "it took a module for a rank")?;
         if !kind.is_sequenced() {
             return match kind {
                 Kind::Data => self.on_data(rank, frame),
-                Kind::Group => self.on_note(rank, lead, frame),
+
                 _ => self.on_reply(rank, kind, frame),
             };
         }
@@ -150,7 +154,9 @@ impl Core {
         let is_within_credit = peer.held <= CREDIT_WINDOW.into() || key.peer == self.rank;
         match receive {
             Some(id) => self.deliver(id, Claimed { key, waiting }),
-            None if self.closing.refuses(key.context) => self.discard(Claimed { key, waiting }),
+            None if self.closing.refuses(key.context) || self.is_spent(key) => {
+                self.discard(Claimed { key, waiting })
+            }
             None => self.unexpected.push(key, waiting),
         }
         require(is_within_credit, "it sent more than its credit")

@@ -20,9 +20,8 @@ mod tests;
 mod waiting;
 mod watch;
 
-pub use layout::Layout;
-pub use op::{Mode, OpId, Region};
 pub use ending::Closing;
+pub use layout::Layout;
 pub use op::{Mode, OpId, Region, copy};
 pub use receive::Caught;
 pub use rejoin::Held;
@@ -41,8 +40,8 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 use unisono_drivers::shm::{Block, Heap};
 use unisono_drivers::{Flush, Nanos, Sink, Transport};
-use unisono_uapi::Rank;
 use unisono_uapi::frame::PAYLOAD_OFFSET;
+use unisono_uapi::{Rank, Tag};
 use waiting::{Bodies, Waiting};
 
 /// Frames taken in before what is due is sent.
@@ -90,6 +89,8 @@ pub struct Core {
     is_open: bool,
     pub(crate) closing: Closing,
     pub(crate) switchboard: Box<Switchboard>,
+    /// The tags of the latest group operations that were given up.
+    spent_tags: VecDeque<Tag>,
     /// Whether [`Engine::advance_groups`] may have anything to do.
     pub(crate) has_group_work: bool,
     /// The keeper stands in, and must not run the program's operators.
@@ -145,6 +146,7 @@ impl<T: Transport> Engine<T> {
             is_open: false,
             closing: Closing::No,
             switchboard: Box::new(Switchboard::new(rank, MODULE_GROUPS)),
+            spent_tags: VecDeque::new(),
             has_group_work: false,
             is_owner_away: false,
             next_watch: 0,

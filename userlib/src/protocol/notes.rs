@@ -2,9 +2,9 @@
 
 use super::outbound::put_header;
 use super::{Core, Engine};
-use crate::matching::Pattern;
+use crate::matching::{Key, Pattern};
 use crate::rounds::{Fate, Letter};
-use crate::{Any, Error, Gone};
+use crate::{Any, Error, Gone, Label};
 use unisono_drivers::module::{Fault, Outlet};
 use unisono_drivers::{Flush, Nanos, Transport};
 use unisono_uapi::frame::{Kind, Lead};
@@ -12,6 +12,7 @@ use unisono_uapi::group::{Head, MAX_NOTE_BYTES, Topic};
 use unisono_uapi::{Context, Rank};
 use zerocopy::FromBytes;
 
+const MOST_SPENT_TAGS: usize = 1024;
 const LEAD_BYTES: usize = size_of::<Lead>();
 
 impl From<&Gone> for Fate {
@@ -25,6 +26,45 @@ impl From<&Gone> for Fate {
 }
 
 impl Core {
+    /// Takes the peers from `size` on for modules in daemons, and returns them.
+    pub(crate) fn count_as_daemons_from(&mut self, size: u32) -> Vec<Rank> {
+        (self.size, self.others_alive) = (size, size as usize - usize::from(self.rank.0 < size));
+        // So that each of their frames is looked at.
+        self.peers[size as usize..].iter_mut().for_each(|daemon| daemon.is_orderly = false);
+        if self.rank.0 >= size {
+            self.switchboard.start_serving();
+        }
+        (size..self.peers.len() as u32).map(Rank).collect()
+    }
+
+    /// Tells `members` that this rank has given up on a group's operation, and from now on discards
+    /// the messages that they send for it.
+    pub(crate) fn quit(
+        &mut self,
+        group: u64,
+        operation: u64,
+        label: Label,
+        members: impl Iterator<Item = Rank>,
+    ) {
+        for member in members.filter(|&member| member != self.rank) {
+            self.switchboard.mail.emit(member, Head::new(Topic::Abort, group, 0, operation), &[]);
+        }
+        self.spent_tags.truncate(MOST_SPENT_TAGS - 1);
+        self.spent_tags.push_front(label.tag);
+        while self.discard_next(Pattern::new(Any.into(), label.into())) {}
+    }
+
+    /// Discards the oldest message that `pattern` accepts. Returns whether there was one.
+    pub(crate) fn discard_next(&mut self, pattern: Pattern) -> bool {
+        let message = self.find(pattern).map(|slot| self.claim(slot));
+        message.map(|message| self.discard(message)).is_some()
+    }
+
+    #[inline]
+    pub(super) fn is_spent(&self, key: Key) -> bool {
+        key.context == Context::GROUPS && self.spent_tags.contains(&key.tag)
+    }
+
     /// The error of a group that has lost `rank`, which this rank may not have noticed itself.
     pub fn lost_member(&self, rank: Rank) -> Error {
         match self.peers.get(rank.index()).filter(|peer| peer.gone.is_some()) {

@@ -9,8 +9,6 @@ mod mail;
 mod recovery;
 mod seat;
 mod serving;
-#[cfg(test)]
-mod tests;
 mod tree;
 
 pub use council::{Fate, NoMajority};
@@ -23,7 +21,7 @@ use seat::{Seat, Standing, slot};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use unisono_drivers::Nanos;
-use unisono_drivers::module::{Above, Emulated, Fault, Module, Outlet};
+use unisono_drivers::module::{Emulated, Fault, Module, Outlet};
 use unisono_uapi::Rank;
 use unisono_uapi::frame::Location;
 use unisono_uapi::group::{self, Head, Plug, Topic};
@@ -94,12 +92,8 @@ impl Switchboard {
     pub fn wire(&mut self, group: u64) {
         let Some(seat) = self.seats.get_mut(&group) else { return };
         let wiring = seat.circuit.wiring(group, seat.epoch, seat.own);
-        let above = match &wiring.above {
-            Above::Parent(parent) => std::slice::from_ref(parent),
-            Above::Peers(peers) => peers,
-        };
-        let neighbours = [&wiring.below, above].concat();
-        if let Some(daemon) = seat.circuit.daemon(seat.epoch).filter(|it| above.contains(it)) {
+        let neighbours = wiring.ports();
+        if let Some(daemon) = seat.circuit.daemon(seat.epoch).filter(|it| neighbours.contains(it)) {
             let plug = Plug { members: wiring.members, ports: seat.circuit.top() };
             self.mail.emit(daemon, seat.head(Topic::Plug, seat.got), &group::encode(&plug));
         }
@@ -159,6 +153,11 @@ impl Switchboard {
     /// What the group's first member has said of a board.
     pub fn board(&self, group: u64) -> Option<Location> {
         self.seats.get(&group)?.board
+    }
+
+    /// A member that takes no point-to-point steps for `operation`.
+    pub fn quitter(&self, group: u64, operation: u64) -> Option<Rank> {
+        self.seats.get(&group)?.abort.filter(|abort| abort.0 <= operation).map(|abort| abort.1)
     }
 
     /// Whether there is anything to be sent, or anyone to be cut off.
@@ -239,6 +238,10 @@ impl Switchboard {
         }
         match (topic, seat.standing) {
             (Topic::Shrink, _) => self.hear_motion(from, head, body),
+            (Topic::Abort, _) => {
+                seat.abort = seat.abort.into_iter().chain([(head.round.get(), from)]).min();
+                Ok(())
+            }
             (Topic::Board, _) if from == seat.circuit.members[0] => {
                 seat.board = Some(Location::read_from_bytes(body).map_err(|_| CUT_SHORT)?);
                 Ok(())

@@ -186,14 +186,23 @@ impl Switchboard {
         let gone = gone.map(|member| members[member as usize]);
         (seat.takeovers, seat.shrink) = (takeovers, shrink);
         let Some(outcome) = outcome.filter(|_| seat.standing == Standing::Fenced) else { return };
-        match seat.adopt(outcome, gone) {
-            Err(culprit) => seat.fail(seat.got, culprit),
-            // Only a faulty member calls for a takeover when no module is left to lose.
-            Ok(()) if !seat.circuit.has_modules(seat.epoch) => seat.fail(seat.got, self.rank),
-            Ok(()) => {
+        let culprit = match seat.adopt(outcome, gone) {
+            Ok(()) if seat.circuit.has_modules(seat.epoch) => {
                 seat.epoch += 1;
-                self.wire(group);
+                return self.wire(group);
             }
-        }
+            // Only a faulty member calls for a takeover when no module is left to lose.
+            Ok(()) => self.rank,
+            Err(culprit) => culprit,
+        };
+        seat.standing = Standing::Failed;
+        seat.fail(seat.got, culprit);
+        // A neighbour that the chair could not reach still waits for this member's module.
+        let (head, body) = (seat.head(Topic::Failure, seat.got), group::encode(&culprit));
+        let ports = seat.circuit.wiring(group, seat.epoch, seat.own).ports();
+        ports
+            .into_iter()
+            .filter(|&it| it != self.rank)
+            .for_each(|it| self.mail.emit(it, head, &body));
     }
 }

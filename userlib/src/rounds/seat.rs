@@ -17,6 +17,8 @@ pub enum Standing {
     Wired,
     /// The epoch is over, and a takeover will start the next.
     Fenced,
+    /// The takeover has found that there can be no next.
+    Failed,
     /// The program is done with the group. The seat stays a while to answer latecomers.
     Closed,
 }
@@ -37,6 +39,8 @@ pub struct Seat {
     pub results: [Vec<u8>; SLOTS as usize],
     /// The first round that cannot end, and the rank whose loss is the cause.
     pub failure: Option<(u64, Rank)>,
+    /// The first operation that a member has given up on, and that member.
+    pub abort: Option<(u64, Rank)>,
     /// A module of this epoch is gone or full.
     pub lacks_module: bool,
     /// The council that ends each epoch so far.
@@ -65,6 +69,7 @@ impl Seat {
             contributions: Default::default(),
             results: Default::default(),
             failure: None,
+            abort: None,
             lacks_module: false,
             takeovers: Vec::new(),
             shrink: None,
