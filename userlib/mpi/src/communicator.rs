@@ -11,15 +11,16 @@ use crate::handler::Handler;
 use crate::info::Info;
 use crate::members::Members;
 use crate::state::mpi;
+use crate::topology::Topology;
 use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
 use std::rc::Rc;
+use unisono::group::{Group, Metronome};
 use unisono::{Context, Filter, Label, Rank, Source, Tag};
 
 /// A member, and the context in which it receives the program's messages. The library's own
 /// messages go to the next context.
 #[derive(Clone, Copy)]
-#[repr(C)]
 pub struct Route {
     pub rank: Rank,
     pub context: u32,
@@ -36,6 +37,12 @@ pub struct Communicator {
     pub context: u32,
     /// The way to each of [`peers`](Self::peers).
     routes: Box<[Cell<Route>]>,
+    /// The tags that the library's own messages have used.
+    tags_used: Cell<u64>,
+    pub metronome: Cell<Option<Box<Metronome<'static, 'static>>>>,
+    /// Of both groups, if there are two: first the one whose first member has the lower world rank.
+    pub group: Group<'static>,
+    pub topology: RefCell<Option<Rc<Topology>>>,
     pub name: RefCell<Vec<u8>>,
     pub hints: RefCell<Info>,
     /// `None` until the program sets one.
@@ -64,7 +71,12 @@ pub fn check_tag(tag: c_int) -> Result<Tag> {
 
 impl Communicator {
     /// One whose peers all receive in `context` too, until it hears otherwise.
-    pub fn new(local: Rc<Members>, remote: Option<Rc<Members>>, context: u32) -> Self {
+    pub fn new(
+        group: Group<'static>,
+        local: Rc<Members>,
+        remote: Option<Rc<Members>>,
+        context: u32,
+    ) -> Self {
         let peers = &remote.as_ref().unwrap_or(&local).ranks;
         Self {
             handle: Cell::new(abi::COMM_NULL),
@@ -73,6 +85,10 @@ impl Communicator {
             local,
             remote,
             context,
+            tags_used: Cell::new(0),
+            metronome: Cell::new(None),
+            group,
+            topology: RefCell::default(),
             name: RefCell::default(),
             hints: RefCell::default(),
             handler: RefCell::default(),
@@ -83,11 +99,12 @@ impl Communicator {
 
     pub fn predefine() -> Result {
         let endpoint = mpi().endpoint();
-        for (handle, name, ranks) in [
-            (abi::COMM_WORLD, "MPI_COMM_WORLD", endpoint.ranks().collect()),
-            (abi::COMM_SELF, "MPI_COMM_SELF", vec![endpoint.rank()]),
+        for (handle, name, group) in [
+            (abi::COMM_WORLD, "MPI_COMM_WORLD", endpoint.world()),
+            (abi::COMM_SELF, "MPI_COMM_SELF", endpoint.world().subset(0, &[endpoint.rank()])?),
         ] {
-            let comm = Self::new(Members::new(ranks), None, new_context()?);
+            let members = Members::new(group.members().into());
+            let comm = Self::new(group, members, None, new_context()?);
             comm.handle.set(handle);
             comm.name.replace(name.into());
             mpi().comms.borrow_mut().predefine(handle, Rc::new(comm));
@@ -99,6 +116,28 @@ impl Communicator {
     #[inline]
     pub fn peers(&self) -> &Rc<Members> {
         self.remote.as_ref().unwrap_or(&self.local)
+    }
+
+    /// Where the job's `rank` is in [`group`](Self::group).
+    pub fn place_in_group(&self, rank: Rank) -> Option<usize> {
+        let mut sides = [&self.local, self.peers()];
+        sides.sort_by_key(|side| side.ranks[0]);
+        sides[0].place_of(rank).or_else(|| Some(sides[0].len() + sides[1].place_of(rank)?))
+    }
+
+    /// Takes note of the context of each member of the group.
+    pub fn learn_contexts(&self, contexts: &[u32]) {
+        for route in &self.routes {
+            let rank = route.get().rank;
+            let place = self.place_in_group(rank).expect("peers are members");
+            route.set(Route { rank, context: contexts[place] });
+        }
+    }
+
+    /// A tag for the messages of the next collective.
+    #[inline]
+    pub fn next_tag(&self) -> u64 {
+        self.tags_used.replace(self.tags_used.get() + 1)
     }
 
     /// The way to the peer `rank`, or `None` for `MPI_PROC_NULL`.

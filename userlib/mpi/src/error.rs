@@ -71,7 +71,12 @@ impl From<unisono::Error> for Failure {
                 );
                 return Self::new(abi::ERR_TRUNCATE, cause);
             }
-            Error::PeerGone { .. } => abi::ERR_PROC_ABORTED,
+            Error::PeerGone { .. }
+            | Error::MemberLeft(_)
+            | Error::Incomplete(_)
+            | Error::NoMajority { .. } => abi::ERR_PROC_ABORTED,
+            Error::Disagreement(_) => abi::ERR_NOT_SAME,
+            Error::BadCall(_) => abi::ERR_ARG,
             Error::Io(error) if error.kind() == std::io::ErrorKind::OutOfMemory => abi::ERR_NO_MEM,
             _ => abi::ERR_OTHER,
         };

@@ -34,7 +34,7 @@ fn bad_handle<H: Handle>(handle: H) -> Failure {
     }
 }
 
-pub fn is_predefined(handle: impl Handle) -> bool {
+fn is_predefined(handle: impl Handle) -> bool {
     handle.bits() >> KIND_SHIFT == 0
 }
 

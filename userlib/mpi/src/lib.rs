@@ -3,8 +3,6 @@
 //! The exported functions are generated from `table/`. Each goes through `entry`, which admits the
 //! thread and reports errors, converts its arguments by `args`, and calls its namesake in `calls`.
 
-#![allow(dead_code)]
-
 #[macro_use]
 mod error;
 
@@ -14,6 +12,7 @@ mod attributes;
 mod buffer;
 mod buffered;
 mod calls;
+mod collective;
 mod communicator;
 mod datatype;
 mod entry;
@@ -24,11 +23,13 @@ mod members;
 mod request;
 mod state;
 mod threads;
+mod topology;
 mod work;
 
 #[allow(non_snake_case, unused, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod exports {
     use crate::args::arg;
+    use crate::collective::Form;
     use crate::entry::{self, Access};
     use crate::handler::Scope;
     use crate::{abi, calls};

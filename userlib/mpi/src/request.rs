@@ -136,6 +136,9 @@ pub fn set_empty(StatusOut(out): StatusOut<'_>) {
 
 /// Lets a request's work run on without a handle.
 pub fn detach(request: Request) {
+    if request.work.is_none() {
+        return;
+    }
     let mut detached = mpi().detached.borrow_mut();
     // Sweeping only when the list would grow keeps a long one from costing its square.
     if detached.len() == detached.capacity() {

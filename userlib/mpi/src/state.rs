@@ -4,6 +4,7 @@ use crate::abi;
 use crate::args::{Arg, conversions};
 use crate::attributes::Key;
 use crate::buffered::SendBuffer;
+use crate::collective::operator::Custom;
 use crate::communicator::Communicator;
 use crate::datatype::{self, Type};
 use crate::entry::{self, ENDED, IN_OPERATOR, STARTED, THREADED};
@@ -26,6 +27,7 @@ pub struct Mpi {
     pub comms: Objects<abi::Comm, Rc<Communicator>>,
     pub types: Objects<abi::Datatype, Rc<Type>>,
     pub groups: Objects<abi::Group, Rc<Members>>,
+    pub operators: Objects<abi::Op, Custom>,
     pub requests: Objects<abi::Request, Request>,
     pub messages: Objects<abi::Message, (Matched, Rc<Communicator>)>,
     pub keys: Objects<abi::Keyval, Rc<Key>>,

@@ -11,6 +11,7 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::rc::Rc;
 use unisono::Error;
+use unisono::group::Pending;
 use unisono::raw::{Transfer, Watch};
 
 /// The datatype whose layout a transfer uses, if it does.
@@ -21,6 +22,7 @@ pub enum Work {
     Done,
     Send(Transfer, #[expect(dead_code)] Keep),
     Receive(Transfer, #[expect(dead_code)] Keep),
+    Group(Pending<'static>),
     /// It has ended, with this status and result.
     Ended(Box<(abi::Status, Result)>),
     Compound(Box<Compound>),
@@ -107,6 +109,7 @@ impl Work {
         match self {
             Self::Done | Self::Ended(_) => true,
             Self::Send(transfer, _) | Self::Receive(transfer, _) => watch.is_done(transfer),
+            Self::Group(pending) => watch.has_ended(pending),
             Self::Compound(compound) => compound.parts.iter().all(|part| part.is_done(watch)),
             Self::Flush(buffer, count) => buffer.has_sent(*count, watch),
             Self::General(general) => general.is_complete.get(),
@@ -122,6 +125,7 @@ impl Work {
             (Self::Send(it, _) | Self::Receive(it, _), Some(patience)) => {
                 mpi().raw().wait(it, patience)
             }
+            (Self::Group(pending), Some(patience)) => mpi().raw().wait_for_group(pending, patience),
             _ => false,
         }
     }
@@ -155,6 +159,7 @@ impl Work {
         match self {
             Self::Done => Ok(()),
             Self::Send(..) | Self::Receive(..) => self.conclude(comm, out),
+            Self::Group(pending) => Ok(pending.wait()?),
             Self::Ended(ending) => {
                 out.set(|| ending.0);
                 ending.1

@@ -1,6 +1,7 @@
 //! Transfers on raw memory, for a front end in another language that keeps its own books.
 
 use super::{Endpoint, Matched};
+use crate::group::Pending;
 use crate::matching::{Key, Pattern};
 use crate::protocol::{Engine, OpId, Region};
 use crate::station::Attempt;
@@ -37,7 +38,7 @@ impl Memory {
 #[must_use = "a transfer must be finished"]
 pub struct Transfer(OpId);
 
-/// An endpoint's raw interface. Its methods take only transfers that the same endpoint started.
+/// An endpoint's raw interface. Its methods take only transfers and operations that the same endpoint started.
 #[derive(Clone, Copy, Debug)]
 pub struct Raw<'a>(&'a Endpoint);
 
@@ -58,6 +59,12 @@ impl Watch<'_> {
     #[inline]
     pub fn is_done(&self, transfer: &Transfer) -> bool {
         self.0.core.is_done(transfer.0)
+    }
+
+    /// Whether a group's operation has ended.
+    #[inline]
+    pub fn has_ended(&self, pending: &Pending<'_>) -> bool {
+        self.0.groups.as_ref().is_some_and(|groups| groups.is_done(pending.id))
     }
 
     /// Whether a probe would return at once: with a message, or because its source is gone.
@@ -149,6 +156,12 @@ impl Raw<'_> {
     pub fn wait(self, transfer: &Transfer, patience: Patience) -> bool {
         let mut visit = self.0.visit();
         visit.core.is_done(transfer.0) || visit.await_op(transfer.0, patience)
+    }
+
+    /// Waits for a group's operation, and returns whether it has ended.
+    #[inline]
+    pub fn wait_for_group(self, pending: &Pending<'_>, patience: Patience) -> bool {
+        self.0.visit().await_task(pending.id, patience)
     }
 
     /// Makes progress until `condition` holds or patience runs out, and returns whether it holds.

@@ -35,7 +35,7 @@ struct Staged {
 #[must_use = "the output is written by `wait`"]
 pub struct Pending<'a> {
     endpoint: &'a Endpoint,
-    id: TaskId,
+    pub(crate) id: TaskId,
     staged: Option<Staged>,
     buffers: PhantomData<&'a mut [u8]>,
 }
@@ -54,7 +54,7 @@ impl Visit<'_> {
 
     /// Waits for an operation. Returns whether it is done.
     #[inline(always)]
-    fn await_task(&mut self, id: TaskId, patience: Patience) -> bool {
+    pub(crate) fn await_task(&mut self, id: TaskId, patience: Patience) -> bool {
         let attempt = |engine: &mut Engine<Lanes>, _| {
             let has_moved = match engine.groups() {
                 groups if groups.is_done(id) => return Attempt::Done(()),

@@ -2,9 +2,10 @@
 
 use super::prelude::*;
 use crate::entry::{self, ENDED, STARTED};
-use crate::{handler, state, threads};
+use crate::{collective, handler, state, threads};
 use rustix::time::{ClockId, Timespec, clock_getres, clock_gettime};
 use std::sync::OnceLock;
+use unisono::group::Call;
 
 /// The thread level, and the thread that initialised MPI.
 static BEGINNING: OnceLock<(c_int, usize)> = OnceLock::new();
@@ -34,7 +35,12 @@ pub fn finalize() -> Result {
         comm.send_buffer.detach()?;
     }
     mpi().send_buffer.detach()?;
-    drop(state::take_endpoint());
+    // Until all are here, another rank may still need this one to receive or to serve a module.
+    match collective::run(&mpi().endpoint().world(), Call::barrier()) {
+        // The survivors of a failure may end in good order.
+        Err(failure) if failure.0.code != abi::ERR_PROC_ABORTED => return Err(failure),
+        _ => drop(state::take_endpoint()),
+    }
     Ok(())
 }
 

@@ -2,22 +2,28 @@
 
 mod arrays;
 mod attributes;
+mod collectives;
 mod communicators;
 mod completion;
+mod constructors;
 mod environment;
 mod errors;
+mod extensions;
 mod groups;
 mod info;
 mod pack;
 mod receive;
+mod reductions;
 mod send;
 mod status;
+mod topology;
 mod type_constructors;
 mod types;
 
 pub use self::{
-    arrays::*, attributes::*, communicators::*, completion::*, environment::*, errors::*,
-    groups::*, info::*, pack::*, receive::*, send::*, status::*, type_constructors::*, types::*,
+    arrays::*, attributes::*, collectives::*, communicators::*, completion::*, constructors::*,
+    environment::*, errors::*, extensions::*, groups::*, info::*, pack::*, receive::*,
+    reductions::*, send::*, status::*, topology::*, type_constructors::*, types::*,
 };
 
 /// What nearly every function here needs.

@@ -25,7 +25,7 @@ enum Form {
 }
 
 /// A datatype's piece, repeated at its extent for as long as a message is.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Layout {
     pub piece: Piece,
     pub extent: isize,

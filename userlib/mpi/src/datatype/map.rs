@@ -15,7 +15,7 @@ pub struct Map {
     pub true_bounds: Range<isize>,
     /// Its bounds were set by resizing, and so override those of its neighbours in a struct.
     is_resized: bool,
-    alignment: usize,
+    pub alignment: usize,
     /// The predefined type that it is all made of, if there is one.
     pub unit: Option<&'static Predefined>,
 }

@@ -11,7 +11,7 @@ pub use map::{Map, fit};
 use crate::abi;
 use crate::attributes::Attributes;
 use crate::error::Result;
-use crate::handles::{self, Table};
+use crate::handles::Table;
 use crate::state::mpi;
 use predefined::Kind;
 use std::cell::{Cell, RefCell};
@@ -52,11 +52,10 @@ impl Type {
     /// Whether it lasts until the end, and the program must not free it.
     pub fn is_permanent(&self) -> bool {
         use abi::*;
-        let is_made_once = matches!(
+        matches!(
             self.recipe.combiner,
-            COMBINER_F90_INTEGER | COMBINER_F90_REAL | COMBINER_F90_COMPLEX
-        );
-        is_made_once || handles::is_predefined(self.handle.get())
+            COMBINER_NAMED | COMBINER_F90_INTEGER | COMBINER_F90_REAL | COMBINER_F90_COMPLEX
+        )
     }
 
     pub fn publish(self: &Rc<Self>) -> Result<abi::Datatype> {

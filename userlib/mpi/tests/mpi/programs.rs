@@ -1,6 +1,6 @@
 //! C programs that check themselves.
 
-use crate::{build, lines_of, mpiexec};
+use crate::{build, lines_of, lossy, mpiexec};
 
 /// Runs a program alone and in company, over shared memory and the network, at both kinds of thread level.
 fn passes_everywhere(name: &str) {
@@ -20,4 +20,49 @@ fn passes_everywhere(name: &str) {
 #[test]
 fn messages_arrive_in_every_mode_size_and_layout() {
     passes_everywhere("messages");
+}
+
+#[test]
+fn bad_arguments_give_the_standards_classes() {
+    passes_everywhere("errors");
+}
+
+#[test]
+fn threads_block_and_make_communicators_at_once() {
+    passes_everywhere("threads");
+}
+
+#[test]
+fn group_messages_and_the_corners_of_collectives_work() {
+    passes_everywhere("groups");
+}
+
+#[test]
+fn counts_may_exceed_an_int() {
+    assert_eq!(lines_of(mpiexec("-n 2").arg(build("large"))), ["passed"; 2]);
+}
+
+#[test]
+fn a_job_that_ends_badly_says_why() {
+    let program = build("endings");
+    for (way, status, complaint) in [
+        ("abort", 42, "rank 2: MPI_Abort was called with the code 42"),
+        ("fatal", 6, "rank 2: MPI_Send: there is no rank 99 among 3 (MPI_ERR_RANK"),
+        ("window", 55, "MPI_Win_fence: Unisono lacks this part of MPI (One-sided"),
+        ("kill", 137, "rank 2 was ended by signal 9"),
+        ("exit", 58, "MPI_Recv: rank 2 is gone"),
+        ("operator", 9, "MPI_Abort was called with the code 9"),
+        ("early", 16, "MPI_Barrier: MPI_Init has not been called"),
+        ("late", 16, "MPI_Barrier: MPI_Finalize has been called"),
+    ] {
+        let output = mpiexec("-n 3").arg(&program).arg(way).output().unwrap();
+        let is_explained = lossy(&output.stderr).contains(complaint);
+        assert!(output.status.code() == Some(status) && is_explained, "{way}: {output:?}");
+        assert!(way != "abort" || lossy(&output.stdout).contains("last words"));
+    }
+}
+
+#[test]
+fn survivors_shrink_their_communicator_and_go_on() {
+    assert_eq!(lines_of(mpiexec("-n 3").arg(build("endings")).arg("survive")), ["passed"; 2]);
 }

@@ -106,6 +106,21 @@ static void a_matched_message_is_nobody_elses(void) {
     CHECK(in[0] == 2 && in[1] == 1 && message == MPI_MESSAGE_NULL);
 }
 
+static void elements_are_counted_in_a_partial_item(void) {
+    int lens[] = {2, 1}, elements;
+    MPI_Aint places[] = {0, 16};
+    MPI_Datatype types[] = {MPI_SHORT, MPI_DOUBLE}, mixed;
+    MPI_Status status;
+    MPI_Type_create_struct(2, lens, places, types, &mixed);
+    MPI_Type_commit(&mixed);
+    const int expected[] = {0, 1, 2, MPI_UNDEFINED, MPI_UNDEFINED, MPI_UNDEFINED, 3, 4};
+    for (int i = 0; i < LENGTH(expected); i++) {
+        MPI_Sendrecv(out, 2 * i, MPI_PACKED, next, 15, in, 2, mixed, previous, 15, WORLD, &status);
+        MPI_Get_elements(&status, mixed, &elements);
+        CHECK(elements == expected[i] && count_of(&status, mixed) == (i % 6 ? MPI_UNDEFINED : i / 6));
+    }
+}
+
 static void freed_requests_still_deliver(void) {
     MPI_Datatype type = spread_by(SPREAD);
     MPI_Request request;
@@ -147,6 +162,7 @@ int main(void) {
     a_long_message_is_cut_short_and_spent();
     a_synchronous_send_waits_and_unmatched_requests_cancel();
     a_matched_message_is_nobody_elses();
+    elements_are_counted_in_a_partial_item();
     freed_requests_still_deliver();
     library_memory_is_aligned_and_can_be_sent();
     return end();
