@@ -27,6 +27,12 @@ impl Burst {
         self.has_new_frames = true;
     }
 
+    /// Whether so many sends have come in a row that the next is judged by the clock.
+    #[inline]
+    pub fn is_under_way(&self) -> bool {
+        self.sends > BURST_AFTER_SENDS
+    }
+
     /// Time spent sending is no pause in a burst.
     #[inline]
     pub fn note_sent(&mut self, now: Nanos) {

@@ -3,75 +3,117 @@
 use crate::net::Net;
 use crate::seal::Party;
 use crate::shm::{Segment, Shm};
-use crate::{Flush, Nanos, Refusal, Sink, Transport};
+use crate::verbs::Verbs;
+use crate::{Flush, Lent, Nanos, Refusal, Sink, Transport};
 use std::io;
 use std::os::fd::RawFd;
+use std::task::Poll;
 use unisono_uapi::Rank;
 use unisono_uapi::control::Card;
+use unisono_uapi::frame::Location;
 use unisono_uapi::net::LaneReport;
+
+/// What leads to the peers that shared memory does not.
+#[derive(Debug)]
+pub enum Far {
+    /// Nothing.
+    None,
+    /// Datagrams and TCP.
+    Net(Box<Net>),
+    /// RDMA, with those beneath it.
+    Verbs(Box<Verbs>),
+}
 
 /// Shared memory for the peers on this host, and the network for the rest.
 #[derive(Debug)]
 pub struct Lanes {
     shm: Shm,
-    net: Option<Box<Net>>,
+    far: Far,
     /// For each rank, whether the network leads there.
     is_remote: Vec<bool>,
     /// Whether the next poll starts with the network, so that neither lane starves the other.
-    is_nets_turn: bool,
+    is_fars_turn: bool,
+}
+
+/// Evaluates `$call` with `$lane` bound to the far transport, if there is one and `$condition`
+/// holds, and else `$otherwise`.
+macro_rules! on_far {
+    ([$($far:tt)*] $lane:ident $(if $condition:expr)? => $call:expr, else $otherwise:expr) => {
+        match $($far)* {
+            Far::Net($lane) $(if $condition)? => $call,
+            Far::Verbs($lane) $(if $condition)? => $call,
+            _ => $otherwise,
+        }
+    };
 }
 
 /// Evaluates `$call` with `$lane` bound to `$peer`'s transport.
 macro_rules! on_lane {
     ($self:ident, $peer:expr, [$($borrow:tt)*] $lane:ident => $call:expr) => {
-        match $($borrow)* $self.net {
-            Some($lane) if $self.is_remote[$peer.index()] => $call,
-            _ => {
-                let $lane = $($borrow)* $self.shm;
-                $call
-            }
-        }
+        on_far!([$($borrow)* $self.far] $lane if $self.is_remote[$peer.index()] => $call, else {
+            let $lane = $($borrow)* $self.shm;
+            $call
+        })
     };
 }
 
 impl Lanes {
     /// The lanes of a job of `ranks`. A send to a peer is refused until it is [met](Self::meet).
-    pub fn new(shm: Shm, net: Option<Net>, ranks: usize) -> Self {
-        Self { shm, net: net.map(Box::new), is_remote: vec![false; ranks], is_nets_turn: false }
+    pub fn new(shm: Shm, far: Far, ranks: usize) -> Self {
+        Self { shm, far, is_remote: vec![false; ranks], is_fars_turn: false }
     }
 
     /// Takes on another rank, or says why it is out of reach. An earlier one of its number must
     /// be forgotten, and the same incarnation must never be met twice: its nonces would repeat.
     pub fn meet(&mut self, rank: Rank, card: &Card, is_on_this_host: bool) -> Result<(), String> {
         let theirs = card.net.as_ref().filter(|it| !is_on_this_host || it.is_for_neighbours);
-        let ours = self.net.as_mut().filter(|it| !is_on_this_host || it.is_for_neighbours());
-        self.is_remote[rank.index()] = ours.is_some() && theirs.is_some();
-        match (ours, theirs) {
-            (Some(net), Some(theirs)) => {
-                net.meet(Party { rank, incarnation: card.incarnation }, theirs, is_on_this_host)
+        let has_ours = self.net().is_some_and(|it| !is_on_this_host || it.is_for_neighbours());
+        self.is_remote[rank.index()] = has_ours && theirs.is_some();
+        let party = Party { rank, incarnation: card.incarnation };
+        let mismatch = || Err("it differs from this rank in the driver setting".into());
+        match theirs {
+            Some(theirs) => {
+                on_far!([&mut self.far] far if has_ours => far.meet(party, theirs, is_on_this_host), else mismatch())
             }
-            (None, None) if is_on_this_host => {
+            None if is_on_this_host && !has_ours => {
                 self.shm.meet(rank, card.incarnation);
                 Ok(())
             }
-            _ => Err("it differs from this rank in the driver setting".into()),
+            None => mismatch(),
         }
     }
 
-    /// The network lanes, if the endpoint has them.
-    #[inline(always)]
+    /// The datagram and TCP lanes, if the endpoint has them.
     pub fn net(&self) -> Option<&Net> {
-        self.net.as_deref()
+        match &self.far {
+            Far::None => None,
+            Far::Net(net) => Some(net),
+            Far::Verbs(verbs) => Some(verbs.net()),
+        }
     }
 
-    /// The network lanes, to be changed.
+    /// Those lanes, to be changed.
     pub fn net_mut(&mut self) -> Option<&mut Net> {
-        self.net.as_deref_mut()
+        match &mut self.far {
+            Far::None => None,
+            Far::Net(net) => Some(net),
+            Far::Verbs(verbs) => Some(verbs.net_mut()),
+        }
+    }
+
+    /// The RDMA transport, if the endpoint has it.
+    pub fn verbs(&self) -> Option<&Verbs> {
+        if let Far::Verbs(verbs) = &self.far { Some(verbs) } else { None }
+    }
+
+    /// Something that the user should be told, once.
+    pub fn take_notice(&mut self) -> Option<String> {
+        if let Far::Verbs(verbs) = &mut self.far { verbs.take_notice() } else { None }
     }
 
     /// The state of the network lanes to `peer`, unless shared memory leads there.
     pub fn report(&self, peer: Rank) -> Option<LaneReport> {
-        self.net().filter(|_| self.is_remote[peer.index()]).map(|net| net.report(peer))
+        on_far!([&self.far] far if self.is_remote[peer.index()] => Some(far.report(peer)), else None)
     }
 }
 
@@ -109,57 +151,55 @@ impl Transport for Lanes {
 
     #[inline(always)]
     fn flush(&mut self, how: Flush) {
-        if let Some(net) = &mut self.net {
-            net.flush(how);
-        }
+        on_far!([&mut self.far] far => far.flush(how), else ());
     }
 
     #[inline(always)]
     fn is_holding(&self) -> bool {
-        self.net().is_some_and(Net::is_holding)
+        on_far!([&self.far] far => far.is_holding(), else false)
     }
 
     #[inline(always)]
     fn wants_poll(&self) -> bool {
-        self.net().is_some_and(Net::wants_poll)
+        on_far!([&self.far] far => far.wants_poll(), else false)
     }
 
     #[inline(always)]
     fn poll(&mut self, from: Option<Rank>, sink: &mut impl Sink) -> Option<(Rank, &[u8])> {
-        let Some(net) = &mut self.net else { return self.shm.poll(from, sink) };
-        self.is_nets_turn ^= true;
-        match from {
-            Some(peer) if self.is_remote[peer.index()] => net.poll(from, sink),
-            Some(_) => self.shm.poll(from, sink),
-            None if self.is_nets_turn => net.poll(None, sink).or_else(|| self.shm.poll(None, sink)),
-            None => self.shm.poll(None, sink).or_else(|| net.poll(None, sink)),
-        }
+        let shm = &mut self.shm;
+        on_far!([&mut self.far] far => {
+            self.is_fars_turn ^= true;
+            match from {
+                Some(peer) if self.is_remote[peer.index()] => far.poll(from, sink),
+                Some(_) => shm.poll(from, sink),
+                None if self.is_fars_turn => far.poll(None, sink).or_else(|| shm.poll(None, sink)),
+                None => shm.poll(None, sink).or_else(|| far.poll(None, sink)),
+            }
+        }, else shm.poll(from, sink))
     }
 
     fn attend(&mut self, sink: &mut impl Sink) {
         self.shm.attend(sink);
-        if let Some(net) = &mut self.net {
-            net.attend(sink);
-        }
+        on_far!([&mut self.far] far => far.attend(sink), else ());
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
-        [self.shm.descriptors(), self.net().map(Net::descriptors).unwrap_or_default()].concat()
+        let far = on_far!([&self.far] far => far.descriptors(), else Vec::new());
+        [self.shm.descriptors(), far].concat()
     }
 
     fn arm(&mut self) -> Option<Nanos> {
-        [self.shm.arm(), self.net.as_mut().and_then(|net| net.arm())].into_iter().flatten().min()
+        let near = self.shm.arm();
+        near.into_iter().chain(on_far!([&mut self.far] far => far.arm(), else None)).min()
     }
 
     fn disarm(&mut self) {
         self.shm.disarm();
-        if let Some(net) = &mut self.net {
-            net.disarm();
-        }
+        on_far!([&mut self.far] far => far.disarm(), else ());
     }
 
     fn is_settled(&self) -> bool {
-        self.net().is_none_or(Net::is_settled)
+        on_far!([&self.far] far => far.is_settled(), else true)
     }
 
     fn forget(&mut self, peer: Rank, sink: &mut impl Sink) {
@@ -186,5 +226,19 @@ impl Transport for Lanes {
 
     fn stands_by(&self, peer: Rank) -> bool {
         on_lane!(self, peer, [&] lane => lane.stands_by(peer))
+    }
+
+    unsafe fn expose(&mut self, peer: Rank, loan: u32, memory: Lent<'_>) -> Option<Poll<Location>> {
+        // SAFETY: the caller's promise.
+        unsafe { on_lane!(self, peer, [&mut] lane => lane.expose(peer, loan, memory)) }
+    }
+
+    unsafe fn fetch(&mut self, peer: Rank, loan: u32, from: Location, into: Lent<'_>) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { on_lane!(self, peer, [&mut] lane => lane.fetch(peer, loan, from, into)) }
+    }
+
+    fn recall(&mut self, loan: u32) {
+        on_far!([&mut self.far] far => far.recall(loan), else ());
     }
 }

@@ -1,7 +1,7 @@
 //! Unisono's devices.
 //!
-//! A [`Transport`] carries frames reliably and in order: [`shm`], [`tcp`], and [`reliable`] over
-//! any [`Link`]. A link carries lossy datagrams: [`xdp`], [`udp`] and the simulated [`sim`].
+//! A [`Transport`] carries frames reliably and in order: [`shm`], [`tcp`], [`verbs`], and
+//! [`reliable`] over any [`Link`]. A link carries lossy datagrams: [`xdp`], [`udp`] and the simulated [`sim`].
 //! [`net`] joins the lanes to other hosts, and [`lanes`] joins those with shared memory.
 //! The [`module`] combines the messages of a group.
 
@@ -22,11 +22,12 @@ mod transport;
 pub mod udp;
 pub mod unix;
 pub mod uring;
+pub mod verbs;
 pub mod xdp;
 
 pub use bytes::AlignedBytes;
 pub use link::Link;
-pub use transport::{Flush, Loss, Refusal, Sink, Transport};
+pub use transport::{Flush, Lent, Loss, Refusal, Sink, Transport};
 
 /// A time or a span, in nanoseconds.
 pub type Nanos = u64;

@@ -9,6 +9,18 @@ use unisono_uapi::packet::{HEADER_BYTES, RECORD_PREFIX, record_bytes, split_reco
 /// Spare buffers past this total are freed.
 const MOST_SPARE_BYTES: usize = 20 << 20;
 
+/// Has `fill` write a frame of `len` bytes as the record that is all of `room`.
+#[inline(always)]
+pub fn write_record(room: &mut [u8], len: usize, fill: impl FnOnce(&mut [u8])) {
+    let (prefix, frame) = room.split_at_mut(RECORD_PREFIX);
+    prefix.copy_from_slice(&(len as u64).to_le_bytes());
+    // Stale padding would show one peer a few bytes meant for another.
+    if let Some(last_word) = frame.last_chunk_mut() {
+        *last_word = [0; 8];
+    }
+    fill(&mut frame[..len]);
+}
+
 /// A buffer and how much of it is in use.
 #[derive(Debug, Default)]
 pub struct Filled {
@@ -20,14 +32,7 @@ impl Filled {
     /// Has `fill` write a frame of `len` bytes as a further record.
     #[inline]
     pub fn append_record(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) {
-        let (prefix, frame) =
-            self.bytes[self.len..][..record_bytes(len)].split_at_mut(RECORD_PREFIX);
-        prefix.copy_from_slice(&(len as u64).to_le_bytes());
-        // Stale padding would show one peer a few bytes meant for another.
-        if let Some(last_word) = frame.last_chunk_mut() {
-            *last_word = [0; 8];
-        }
-        fill(&mut frame[..len]);
+        write_record(&mut self.bytes[self.len..][..record_bytes(len)], len, fill);
         self.len += record_bytes(len);
     }
 }

@@ -4,7 +4,10 @@ use crate::Nanos;
 use crate::shm::Segment;
 use std::io;
 use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::task::Poll;
 use unisono_uapi::Rank;
+use unisono_uapi::frame::Location;
 
 /// Why a transport did not take a frame. It never queues for the caller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,15 +36,29 @@ pub enum Flush {
     UnlessBurst,
 }
 
+/// The program's memory, for a device to reach by itself.
+#[derive(Clone, Copy, Debug)]
+pub struct Lent<'a> {
+    /// Its first byte.
+    pub start: *mut u8,
+    /// Its length, which is not 0.
+    pub len: usize,
+    /// The segment that it lies in, if it is a library buffer.
+    pub segment: Option<&'a Arc<Segment>>,
+}
+
 /// Takes what a transport yields apart from a poll's frame.
 pub trait Sink {
-    /// A frame that was still waiting when a peer was lost or forgotten.
+    /// A frame that was still waiting when a peer was lost or forgotten, or that a chore found.
     fn frame(&mut self, peer: Rank, frame: &[u8]);
 
     /// A segment that a peer has shared, before any frame sent after the sharing.
     fn segment(&mut self, _segment: Segment) {}
 
-    /// `peer` is lost, and all its frames have been yielded.
+    /// The device has let go of the memory of `loan`. `is_fetched` says that it holds the payload.
+    fn returned(&mut self, _loan: u32, _is_fetched: bool) {}
+
+    /// `peer` is lost. All its frames have been yielded, and all its loans returned.
     fn lost(&mut self, peer: Rank, loss: Loss);
 }
 
@@ -110,7 +127,7 @@ pub trait Transport {
     }
 
     /// Lends the next frame, aligned to 8 bytes, until the next call. With `from` it is free to
-    /// look at that peer alone. Only segments go to `sink`.
+    /// look at that peer alone. Only segments and returned loans go to `sink`.
     fn poll(&mut self, from: Option<Rank>, sink: &mut impl Sink) -> Option<(Rank, &[u8])>;
 
     /// Does what is too slow for every poll: new contacts, lost peers, timers. Call it every few
@@ -158,4 +175,32 @@ pub trait Transport {
     fn stands_by(&self, _peer: Rank) -> bool {
         false
     }
+
+    /// Opens `memory` for `peer` to [`fetch`](Self::fetch), as the loan with this number, unless
+    /// the transport cannot. While that is pending, poll and ask again.
+    ///
+    /// # Safety
+    /// Unless the result is `None`, `memory` must stay valid until the loan is
+    /// [returned](Sink::returned) or the transport dropped.
+    unsafe fn expose(
+        &mut self,
+        _peer: Rank,
+        _loan: u32,
+        _memory: Lent<'_>,
+    ) -> Option<Poll<Location>> {
+        None
+    }
+
+    /// Starts to fill `into` from what `peer` has exposed, as the loan with this number, which ends
+    /// by itself. Returns whether it could start.
+    ///
+    /// # Safety
+    /// If so, `into` must stay valid and unused until the loan is [returned](Sink::returned) or the
+    /// transport dropped.
+    unsafe fn fetch(&mut self, _peer: Rank, _loan: u32, _from: Location, _into: Lent<'_>) -> bool {
+        false
+    }
+
+    /// Has a loan returned as soon as the device can let go.
+    fn recall(&mut self, _loan: u32) {}
 }

@@ -115,7 +115,7 @@ impl Envelope {
     }
 }
 
-/// Where a receiver on the same host finds a payload. All zero: nowhere.
+/// Where a receiver on the same host, or with RDMA, finds a payload. All zero: nowhere.
 #[derive(
     Clone,
     Copy,
@@ -131,7 +131,8 @@ impl Envelope {
 )]
 #[repr(C)]
 pub struct Location {
-    /// A shared segment's id, or 0 for the sender's address space.
+    /// A shared segment's id, or 0 for the sender's address space. Over RDMA, the
+    /// [keys](crate::verbs::Keys).
     pub segment: U64,
     /// The offset in that segment or address space.
     pub offset: U64,

@@ -14,6 +14,7 @@ pub mod pmi;
 pub mod shm;
 pub mod status;
 pub mod stream;
+pub mod verbs;
 
 pub use ids::{Context, Rank, Tag};
 

@@ -1,7 +1,38 @@
 //! How a rank is reached over the network, and the terms on which it holds a NIC queue.
 
+use crate::verbs::RdmaPort;
 use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
+
+/// A way for messages to travel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Driver {
+    /// Shared memory.
+    #[default]
+    Shm,
+    /// AF_XDP.
+    Xdp,
+    /// A UDP socket.
+    Udp,
+    /// TCP connections.
+    Tcp,
+    /// RDMA, on InfiniBand or RoCE v2.
+    Verbs,
+}
+
+impl std::fmt::Display for Driver {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(match self {
+            Self::Shm => "shm",
+            Self::Xdp => "xdp",
+            Self::Udp => "udp",
+            Self::Tcp => "tcp",
+            Self::Verbs => "verbs",
+        })
+    }
+}
 
 /// One of a host's addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,6 +62,8 @@ pub struct NetCard {
     pub may_bypass: bool,
     /// Whether it talks to the ranks of its own host over the network too.
     pub is_for_neighbours: bool,
+    /// The RDMA ports that it has opened, the preferred one first.
+    pub rdma_ports: Vec<RdmaPort>,
 }
 
 /// How far AF_XDP reaches into an interface's driver.
@@ -78,8 +111,8 @@ pub struct QueueTerms {
 /// What a rank knows of its network lanes to one peer.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LaneReport {
-    /// The driver that carries short messages: `xdp`, `udp` or `tcp`.
-    pub driver: String,
+    /// The driver that carries short messages.
+    pub driver: Driver,
     /// The peer's address that datagrams go to, once one is chosen.
     pub address: Option<IpAddr>,
     /// Datagrams sent.
@@ -92,4 +125,6 @@ pub struct LaneReport {
     pub round_trip_ns: u64,
     /// Each open TCP connection: the peer's address, and the bytes sent there.
     pub streams: Vec<(IpAddr, u64)>,
+    /// Each working RDMA rail: this side's port, and the payload read through it.
+    pub rails: Vec<(String, u64)>,
 }

@@ -46,8 +46,10 @@ pub const RING_HEADER_BYTES: usize = 256;
 /// Segment word: one more than the index of the block freed last, or 0. A word for each block
 /// follows at [`SEGMENT_LINKS`] and names the block freed before it in the same way.
 pub const SEGMENT_FREED: usize = 0;
+/// Segment word: how often a block's pages have been given back, which outdates registrations.
+pub const SEGMENT_RELEASES: usize = 4;
 /// Offset of a segment's per-block words.
-pub const SEGMENT_LINKS: usize = 4;
+pub const SEGMENT_LINKS: usize = 8;
 /// A segment's blocks start at the first multiple of this after its words.
 pub const SEGMENT_ALIGN: usize = 64 << 10;
 

@@ -1,6 +1,7 @@
 //! What ranks and nodes say of themselves. `unisono status --json` shows these fields by name.
 
 use crate::net::QueueTerms;
+use crate::verbs::RdmaCounters;
 use crate::{Context, Rank, Tag};
 use serde::{Deserialize, Serialize};
 use std::net::SocketAddr;
@@ -148,6 +149,15 @@ pub struct GroupReport {
     pub awaited: Vec<Rank>,
 }
 
+/// A rank's use of RDMA.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Rdma {
+    /// The ports that it has opened.
+    pub ports: Vec<String>,
+    /// What it has asked of them.
+    pub counters: RdmaCounters,
+}
+
 /// A rank's account of itself.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
@@ -167,6 +177,8 @@ pub struct Report {
     pub queue: Option<QueueTerms>,
     /// Why it has no AF_XDP socket, if it wants one.
     pub without_xdp: Option<String>,
+    /// Its RDMA ports and what it has asked of them, if it has any.
+    pub rdma: Option<Rdma>,
 }
 
 impl Report {
@@ -181,6 +193,7 @@ impl Report {
             packets: Packets::default(),
             queue: None,
             without_xdp: None,
+            rdma: None,
         }
     }
 }

@@ -9,42 +9,18 @@ use toml::de::{DeTable, DeValue};
 use unisono_uapi::control::DAEMON_SOCKET;
 
 pub use unisono_drivers::net::Io;
-pub use unisono_uapi::net::XdpMode;
+pub use unisono_drivers::verbs::{Options as Rdma, RingUse};
+pub use unisono_uapi::net::{Driver, XdpMode};
 
 /// The variable that names the settings file.
 pub const FILE_VARIABLE: &str = "UNISONO_CONFIG";
 
-/// A way for messages to travel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Driver {
-    /// Shared memory.
-    Shm,
-    /// AF_XDP.
-    Xdp,
-    /// A UDP socket.
-    Udp,
-    /// TCP connections.
-    Tcp,
-}
-
-impl fmt::Display for Driver {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Shm => "shm",
-            Self::Xdp => "xdp",
-            Self::Udp => "udp",
-            Self::Tcp => "tcp",
-        })
-    }
-}
-
-/// How a large ordinary buffer reaches a rank on the same host.
+/// How a large ordinary buffer reaches a rank on the same host, or over RDMA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bulk {
     /// Both sides copy through the ring at the same time.
     Copy,
-    /// The receiver reads the sender's memory, where the kernel allows it.
+    /// The receiver reads the sender's memory, where the kernel or the device allows it.
     Attach,
 }
 
@@ -56,6 +32,10 @@ pub struct Settings {
     pub driver: Option<Driver>,
     /// Whether network packets are encrypted and authenticated.
     pub seal: bool,
+    /// Whether RDMA, which is never sealed, may be chosen without being asked for.
+    pub is_fabric_trusted: bool,
+    /// Which RDMA ports to use, and how.
+    pub rdma: Rdma,
     /// The network interfaces, the preferred one first, or none to follow the routes.
     pub interfaces: Vec<String>,
     /// The ports that ranks may listen on, or `None` for any.
@@ -83,6 +63,8 @@ impl Default for Settings {
         Self {
             driver: None,
             seal: true,
+            is_fabric_trusted: false,
+            rdma: Rdma::default(),
             interfaces: Vec::new(),
             ports: None,
             io: Io::Auto,
@@ -117,17 +99,26 @@ fn switch(text: &str) -> Option<bool> {
     choose(text, &[("on", true), ("true", true), ("off", false), ("false", false)])
 }
 
+/// `value`, or `None` if `text` asks for the default.
+fn or_auto<T>(text: &str, value: Option<T>) -> Option<Option<T>> {
+    value.map(Some).or(text.eq_ignore_ascii_case("auto").then_some(None))
+}
+
+fn names(text: &str) -> Option<Vec<String>> {
+    let names = text.split(',').map(str::trim).filter(|_| !text.eq_ignore_ascii_case("auto"));
+    names.map(|name| (!name.is_empty()).then(|| name.into())).collect()
+}
+
 /// Every setting.
 pub const DEFINITIONS: &[Definition] = &[
     Definition {
         name: "driver",
-        values: "auto|shm|xdp|udp|tcp",
+        values: "auto|shm|xdp|udp|tcp|verbs",
         help: "Use this driver between all ranks, or fail",
         set: |settings, text| {
-            let [shm, xdp, udp, tcp] =
-                [Driver::Shm, Driver::Xdp, Driver::Udp, Driver::Tcp].map(Some);
-            choose(text, &[("auto", None), ("shm", shm), ("xdp", xdp), ("udp", udp), ("tcp", tcp)])
-                .map(|driver| settings.driver = driver)
+            let all = [Driver::Shm, Driver::Xdp, Driver::Udp, Driver::Tcp, Driver::Verbs];
+            let named = all.into_iter().find(|it| it.to_string().eq_ignore_ascii_case(text));
+            or_auto(text, named).map(|driver| settings.driver = driver)
         },
     },
     Definition {
@@ -140,12 +131,7 @@ pub const DEFINITIONS: &[Definition] = &[
         name: "interface",
         values: "auto|NAME,...",
         help: "Reach other hosts through these network interfaces, short messages by the first",
-        set: |settings, text| {
-            let names =
-                text.split(',').map(str::trim).filter(|_| !text.eq_ignore_ascii_case("auto"));
-            settings.interfaces = names.map(Into::into).collect();
-            settings.interfaces.iter().all(|name| !name.is_empty()).then_some(())
-        },
+        set: |settings, text| names(text).map(|names| settings.interfaces = names),
     },
     Definition {
         name: "ports",
@@ -184,6 +170,64 @@ pub const DEFINITIONS: &[Definition] = &[
         },
     },
     Definition {
+        name: "fabric",
+        values: "untrusted|trusted",
+        help: "Trusted lets auto choose the verbs driver, whose traffic is never sealed",
+        set: |settings, text| {
+            choose(text, &[("untrusted", false), ("trusted", true)])
+                .map(|it| settings.is_fabric_trusted = it)
+        },
+    },
+    Definition {
+        name: "rdma-ports",
+        values: "auto|NAME,...",
+        help: "Use these RDMA devices, DEVICE:PORTs or RoCE interfaces, the preferred one first",
+        set: |settings, text| names(text).map(|names| settings.rdma.ports = names),
+    },
+    Definition {
+        name: "rdma-partition",
+        values: "auto|0x0001..0xffff",
+        help: "The partition key; auto is the first in the port's table",
+        set: |settings, text| {
+            let digits = text.strip_prefix("0x").or(text.strip_prefix("0X"));
+            let key = digits.map_or_else(|| text.parse(), |it| u16::from_str_radix(it, 16));
+            or_auto(text, key.ok().filter(|key| key << 1 != 0))
+                .map(|it| settings.rdma.partition = it)
+        },
+    },
+    Definition {
+        name: "rdma-service-level",
+        values: "0|0..15",
+        help: "The service level of RDMA packets",
+        set: |settings, text| {
+            text.parse().ok().filter(|&it| it <= 15).map(|it| settings.rdma.service_level = it)
+        },
+    },
+    Definition {
+        name: "rdma-traffic-class",
+        values: "0|0..255",
+        help: "Their traffic class; on RoCE v2 it is four times the DSCP, plus the ECN bits",
+        set: |settings, text| text.parse().ok().map(|it| settings.rdma.traffic_class = it),
+    },
+    Definition {
+        name: "rdma-mtu",
+        values: "auto|256|512|1024|2048|4096",
+        help: "The largest path MTU, where a switch or router takes less than both ports",
+        set: |settings, text| {
+            let mtu = text.parse().ok().filter(|it| [256, 512, 1024, 2048, 4096].contains(it));
+            or_auto(text, mtu).map(|it| settings.rdma.mtu = it)
+        },
+    },
+    Definition {
+        name: "rdma-ring",
+        values: "auto|on|off",
+        help: "Poll a ring for busy peers' messages; auto asks whether the device writes in order",
+        set: |settings, text| {
+            let forced = switch(text).map(|is_on| if is_on { RingUse::On } else { RingUse::Off });
+            or_auto(text, forced).map(|it| settings.rdma.ring = it.unwrap_or_default())
+        },
+    },
+    Definition {
         name: "spin-us",
         values: "2000|MICROSECONDS|forever",
         help: "How long a wait polls before it sleeps; forever never yields the core",
@@ -196,7 +240,7 @@ pub const DEFINITIONS: &[Definition] = &[
     Definition {
         name: "bulk",
         values: "auto|copy|attach",
-        help: "How large buffers cross shared memory: a pipelined copy, or cross-memory attach",
+        help: "How large buffers move: a pipelined copy, or cross-memory attach and RDMA read",
         set: |settings, text| {
             choose(
                 text,

@@ -48,29 +48,38 @@ fn exchange(endpoint: &mut Endpoint, owned: Vec<u64>) -> Result<Vec<u64>> {
     Ok(endpoint.wait(send)?.1)
 }
 
+fn assert_no_allocation(driver: Driver, rounds: u32) {
+    let mut settings = Settings::default();
+    settings.driver = Some(driver);
+    let counts = unisono::testing::run_with(2, &settings, |endpoint| {
+        let mut owned = vec![0];
+        let mut counts = [0; 8];
+        for count in &mut counts {
+            let before = ALLOCATIONS.get();
+            for _ in 0..rounds {
+                owned = exchange(endpoint, owned)?;
+            }
+            *count = ALLOCATIONS.get() - before;
+        }
+        Ok(counts)
+    });
+    // A pool grows when a rare ordering first needs more of it, so not every batch is at 0.
+    for [warm_up, later @ ..] in counts {
+        assert!(
+            warm_up > 0 && later.contains(&0) && later.iter().sum::<u64>() < 30,
+            "{driver}: {later:?}"
+        );
+    }
+}
+
 #[test]
 fn the_short_path_allocates_nothing() {
-    for driver in [Driver::Shm, Driver::Udp] {
-        let mut settings = Settings::default();
-        settings.driver = Some(driver);
-        let counts = unisono::testing::run_with(2, &settings, |endpoint| {
-            let mut owned = vec![0];
-            let mut counts = [0; 8];
-            for count in &mut counts {
-                let before = ALLOCATIONS.get();
-                for _ in 0..2000 {
-                    owned = exchange(endpoint, owned)?;
-                }
-                *count = ALLOCATIONS.get() - before;
-            }
-            Ok(counts)
-        });
-        // A pool grows when a rare ordering first needs more of it, so not every batch is at 0.
-        for [warm_up, later @ ..] in counts {
-            assert!(
-                warm_up > 0 && later.contains(&0) && later.iter().sum::<u64>() < 30,
-                "{driver}: {later:?}"
-            );
-        }
-    }
+    assert_no_allocation(Driver::Shm, 2000);
+    assert_no_allocation(Driver::Udp, 2000);
+}
+
+#[test]
+#[ignore = "needs RDMA: scripts/test-verbs runs it"]
+fn the_short_path_over_verbs_allocates_nothing() {
+    assert_no_allocation(Driver::Verbs, 100);
 }

@@ -95,7 +95,8 @@ pub fn measure(
             })?;
         }
     }
-    if is_networked {
+    // RDMA's floor is perftest, which `scripts/verbs-speed` runs.
+    if is_networked && driver != Driver::Verbs {
         let mut prepared = bare_link::Prepared::new(&endpoint)?;
         let connect = |stream| {
             bare_tcp::BareTcp::new(stream, endpoint.rank() == Rank(0), largest.unwrap_or(0))

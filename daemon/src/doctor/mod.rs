@@ -3,6 +3,7 @@
 //! It sends nothing beyond loopback, and attaches XDP only to an interface that it is told to.
 
 mod bypass;
+mod rdma;
 mod system;
 mod trial;
 
@@ -11,7 +12,7 @@ use anyhow::Result;
 use std::fmt::{self, Display};
 use std::io::Write;
 use trial::Trial;
-use unisono::Settings;
+use unisono::{Driver, Settings};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -53,7 +54,7 @@ impl Display for Finding<'_> {
     }
 }
 
-/// Returns the status to exit with: 1 if jobs cannot run, or an interface named cannot be used.
+/// Returns the status to exit with: 1 if jobs cannot run, or something asked for cannot be used.
 pub async fn run(options: &Options) -> Result<i32> {
     let settings = Settings::from_environment()?;
     if let Some(trial) = options.trial {
@@ -65,7 +66,7 @@ pub async fn run(options: &Options) -> Result<i32> {
         write!(std::io::stdout(), "{}", Finding(subject, &outcome))
     };
     for trial in Trial::ALL {
-        report(trial.name(), trial.run().await, trial != Trial::Attach)?;
+        report(trial.name(), trial.run(&[]).await, trial != Trial::Attach)?;
     }
     report("io_uring", system::io_uring(), false)?;
     let daemon = bypass::daemon(&settings);
@@ -74,8 +75,15 @@ pub async fn run(options: &Options) -> Result<i32> {
     for (name, outcome) in bypass::interfaces(&settings, &options.attach, lender) {
         report(&format!("xdp {name}"), outcome, options.attach.contains(&name))?;
     }
+    let ports = rdma::ports(&settings).await;
+    let has_rdma = ports.iter().any(|port| port.is_active);
+    let needs_rdma =
+        settings.driver == Some(Driver::Verbs) && ports.iter().all(|it| it.outcome.is_err());
+    for port in ports {
+        report(&format!("verbs {}", port.name), port.outcome, needs_rdma)?;
+    }
     report("open files", system::open_files(), false)?;
-    report("memlock", system::locked_memory(), false)?;
+    report("memlock", system::locked_memory(has_rdma), false)?;
     report("udp buffers", system::socket_buffers(), false)?;
     report("hwloc", system::topology(), false)?;
     Ok(has_failed.into())

@@ -3,10 +3,12 @@
 use super::{Lack, Outcome};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
-use unisono_drivers::{udp, uring};
+use unisono_drivers::{udp, uring, verbs};
 
 /// The frames of one AF_XDP queue at the largest MTU.
 const QUEUE_KIB: u64 = 5 << 10;
+/// Under this, a job's long messages would often be copied.
+const RDMA_KIB: u64 = 256 << 10;
 
 /// A number under `/proc/sys`.
 pub fn sysctl(path: &str) -> Option<u64> {
@@ -42,11 +44,19 @@ pub fn open_files() -> Outcome {
     }
 }
 
-pub fn locked_memory() -> Outcome {
+pub fn locked_memory(has_rdma: bool) -> Outcome {
     let is_exempt = rustix::thread::capabilities(None)
         .is_ok_and(|held| held.effective.contains(CapabilitySet::IPC_LOCK));
     match getrlimit(Resource::Memlock).current.filter(|_| !is_exempt).map(|bytes| bytes >> 10) {
         None => Ok("no limit".into()),
+        Some(kib) if has_rdma && kib < RDMA_KIB => Err(Lack::new(
+            format_args!(
+                "the limit is {kib} KiB; RDMA takes {} KiB a port, and each long message in flight",
+                verbs::BUFFER_BYTES >> 10
+            ),
+            "ports that do not fit are left out, and long messages that do not are copied",
+            "`ulimit -l unlimited`, by `memlock` in /etc/security/limits.conf or `LimitMEMLOCK`",
+        )),
         Some(kib) if kib >= QUEUE_KIB => Ok(format!("up to {kib} KiB")),
         Some(kib) => Err(Lack::new(
             format_args!("the limit is {kib} KiB, and an AF_XDP queue takes up to {QUEUE_KIB} KiB"),

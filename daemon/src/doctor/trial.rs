@@ -17,22 +17,29 @@ pub enum Trial {
     Attach,
     Udp,
     Tcp,
+    Verbs,
 }
 
 impl Trial {
+    /// Those that are run once, and not for each port.
     pub const ALL: [Self; 4] = [Self::Shm, Self::Attach, Self::Udp, Self::Tcp];
 
     pub fn name(self) -> &'static str {
-        ["shm", "attach", "udp", "tcp"][self as usize]
+        ["shm", "attach", "udp", "tcp", "verbs"][self as usize]
     }
 
-    pub async fn run(self) -> Outcome {
+    /// Runs it, with further flags for the launcher.
+    pub async fn run(self, flags: &[&str]) -> Outcome {
         let seen = match self {
             Self::Shm => "two ranks exchanged messages through shared memory",
             Self::Attach => "one rank read another's memory",
             Self::Udp | Self::Tcp => "two ranks exchanged messages over loopback",
+            Self::Verbs => "two ranks exchanged messages within the port",
         };
-        self.launch().await.map(|()| seen.into()).map_err(|why| self.explain(format!("{why:#}")))
+        self.launch(flags)
+            .await
+            .map(|()| seen.into())
+            .map_err(|why| self.explain(format!("{why:#}")))
     }
 
     fn explain(self, why: String) -> Lack {
@@ -55,15 +62,21 @@ impl Trial {
                 "jobs across hosts may not work",
                 "bring `lo` up, and let the firewall and the `ports` setting allow UDP and TCP",
             ),
+            Self::Verbs => Lack::new(
+                why,
+                super::rdma::EFFECT,
+                "see `ulimit -l`, the `rdma-*` settings, and whether `ibv_rc_pingpong` works",
+            ),
         }
     }
 
-    async fn launch(self) -> Result<()> {
+    async fn launch(self, further: &[&str]) -> Result<()> {
         let own = std::env::current_exe().context("finding this program")?;
         let driver = if self == Self::Attach { Self::Shm } else { self }.name();
-        let flags = "run -q -n 2 --bind none --daemon off --bulk copy --driver";
+        let bulk = if self == Self::Verbs { "auto" } else { "copy" };
+        let flags = format!("run -q -n 2 --bind none --daemon off --bulk {bulk} --driver {driver}");
         let mut job = tokio::process::Command::new(&own);
-        job.args(flags.split(' ')).arg(driver).arg(&own).args(["doctor", "--trial", self.name()]);
+        job.args(flags.split(' ')).args(further).arg(&own).args(["doctor", "--trial", self.name()]);
         let ended = job.stdin(Stdio::null()).kill_on_drop(true).output();
         let Ok(ended) = tokio::time::timeout(PATIENCE, ended).await else {
             bail!("a job of two ranks did not end in {PATIENCE:?}")

@@ -6,7 +6,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use std::sync::atomic::AtomicU64;
-use unisono_uapi::status::{Activity, NodeStatus, Packets, Presence, RankStatus, Report};
+use unisono_uapi::status::{Activity, NodeStatus, Presence, RankStatus, Report};
+use unisono_uapi::verbs::RdmaCounters;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -14,12 +15,20 @@ type Labels = Vec<(&'static str, String)>;
 /// A metric's name, its help, and how to read it.
 type Metric<Of, Value> = (&'static str, &'static str, fn(&Of) -> Value);
 
-const COUNTERS: [Metric<Packets, u64>; 5] = [
-    ("packets_sent", "Datagrams that the rank has sent", |it| it.sent),
-    ("packets_received", "Authentic datagrams that it has received", |it| it.received),
-    ("packets_received_by_xdp", "Datagrams that came through AF_XDP", |it| it.received_by_xdp),
-    ("packets_rejected", "Datagrams that were malformed, foreign or replayed", |it| it.rejected),
-    ("retransmits", "Segments that it has sent again", |it| it.retransmits),
+const COUNTERS: [Metric<Report, u64>; 9] = [
+    ("packets_sent", "Datagrams that the rank has sent", |it| it.packets.sent),
+    ("packets_received", "Authentic datagrams that it has received", |it| it.packets.received),
+    ("packets_received_by_xdp", "Datagrams that came through AF_XDP", |it| {
+        it.packets.received_by_xdp
+    }),
+    ("packets_rejected", "Datagrams that were malformed, foreign or replayed", |it| {
+        it.packets.rejected
+    }),
+    ("retransmits", "Segments that it has sent again", |it| it.packets.retransmits),
+    ("rdma_posts", "Its posts to RDMA send queues", |it| rdma(it).posts),
+    ("rdma_read_bytes", "Payload that it has read by RDMA", |it| rdma(it).bytes_read),
+    ("rdma_registrations", "Memory regions that it has registered", |it| rdma(it).registrations),
+    ("rdma_rails_failed", "Its RDMA rails that have failed", |it| rdma(it).rails_failed),
 ];
 
 const GAUGES: [Metric<Report, f64>; 3] = [
@@ -36,6 +45,10 @@ const GAUGES: [Metric<Report, f64>; 3] = [
         it.peers.iter().filter(|peer| peer.presence != Presence::Present).count() as f64
     }),
 ];
+
+fn rdma(report: &Report) -> RdmaCounters {
+    report.rdma.as_ref().map(|rdma| rdma.counters).unwrap_or_default()
+}
 
 /// Prometheus keeps the label `job` for itself.
 fn labels(rank: &RankStatus) -> Labels {
@@ -65,7 +78,7 @@ pub fn render(node: &NodeStatus) -> String {
     for (name, help, read) in COUNTERS {
         let family = Family::<Labels, Counter>::default();
         for (labels, report) in reports() {
-            family.get_or_create(&labels).inc_by(read(&report.packets));
+            family.get_or_create(&labels).inc_by(read(report));
         }
         of_ranks.register(name, help, family);
     }

@@ -80,8 +80,14 @@ fn job(job: &JobView) -> String {
     let mut notes = BTreeMap::<_, Vec<_>>::new();
     for (rank, report) in job.ranks.iter().filter_map(|it| Some((it.rank, it.report?))) {
         let shortfalls = report.queue.iter().flat_map(|queue| &queue.shortfalls).cloned();
-        for note in shortfalls.chain(report.without_xdp.iter().map(|why| format!("no xdp: {why}")))
-        {
+        let without_xdp = report.without_xdp.iter().map(|why| format!("no xdp: {why}"));
+        let rdma = report.rdma.iter().map(|rdma| {
+            match (rdma.ports.join(", "), rdma.counters.rails_failed) {
+                (ports, 0) => format!("RDMA on {ports}"),
+                (ports, failed) => format!("RDMA on {ports}; rails failed: {failed}"),
+            }
+        });
+        for note in shortfalls.chain(without_xdp).chain(rdma) {
             notes.entry(note).or_default().push(rank.0);
         }
     }

@@ -38,7 +38,7 @@ fn run_as(user: &str, arguments: &str) -> Ended {
 
 /// Each of `findings` is a verdict and a subject, and then words from the lines that they open.
 #[track_caller]
-fn expect_findings(report: &str, findings: &[(&str, &str)]) {
+pub fn expect_findings(report: &str, findings: &[(&str, &str)]) {
     let report = report.replace("\n ", " ");
     for (opening, words) in findings {
         let is_it = |line: &str| line.starts_with(opening) && line.contains(words);

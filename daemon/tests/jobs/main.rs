@@ -16,6 +16,7 @@ mod progress;
 mod scale;
 mod ssh;
 mod status;
+mod verbs;
 
 use rustix::process::{Pid, Signal};
 use std::io::{BufRead, BufReader, Read};

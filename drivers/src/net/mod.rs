@@ -20,7 +20,7 @@ use std::cell::Cell;
 use std::io;
 use std::os::fd::RawFd;
 use unisono_uapi::Rank;
-use unisono_uapi::net::{LaneReport, NetCard};
+use unisono_uapi::net::{Driver, LaneReport, NetCard};
 pub(crate) use vigil::Standing;
 use vigil::{Verdict, Vigil};
 
@@ -47,6 +47,7 @@ pub struct Net {
     datagrams: Reliable<NetLink>,
     streams: Tcp,
     peers: Vec<Peer>,
+    rank: Rank,
     own: NetCard,
     /// A peer for which a long message found no connection.
     wants_stream: Cell<Option<Rank>>,
@@ -71,6 +72,7 @@ impl Net {
         let (link, listener) = NetLink::new(port, ranks)?;
         let limit = link.largest_datagram();
         Ok(Self {
+            rank: identity.own.rank,
             streams: Tcp::new(
                 listener,
                 identity.clone(),
@@ -116,6 +118,14 @@ impl Net {
         self.own.is_for_neighbours
     }
 
+    pub(crate) fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    pub(crate) fn host_timeout(&self) -> Nanos {
+        self.host_timeout
+    }
+
     /// The datagram lane.
     pub fn datagrams(&self) -> &Reliable<NetLink> {
         &self.datagrams
@@ -138,11 +148,35 @@ impl Net {
         let state = &self.peers[peer.index()];
         let has_datagrams = state.has_datagrams || !state.has_streams && self.own.has_datagrams;
         let way = link.way(peer).filter(|_| has_datagrams);
-        let driver = way.map_or("tcp", |_| if link.bypasses_kernel(peer) { "xdp" } else { "udp" });
+        let driver = match way {
+            None => Driver::Tcp,
+            Some(_) if link.bypasses_kernel(peer) => Driver::Xdp,
+            Some(_) => Driver::Udp,
+        };
         let mut report = self.datagrams.report(peer);
-        (report.driver, report.address) = (driver.into(), way.map(|way| way.address.ip()));
+        (report.driver, report.address) = (driver, way.map(|way| way.address.ip()));
         self.streams.add_to_report(peer, &mut report);
         report
+    }
+
+    /// Whether a frame of `len` bytes goes by TCP.
+    #[inline(always)]
+    fn is_for_streams(&self, peer: Rank, len: usize) -> bool {
+        !self.peers[peer.index()].has_datagrams || len > self.datagrams.frame_limit(peer)
+    }
+
+    #[inline(always)]
+    fn send_datagram(
+        &mut self,
+        peer: Rank,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), Refusal> {
+        if self.may_overtake(peer, len) {
+            self.datagrams.send(peer, len, fill)
+        } else {
+            Err(Refusal::Full)
+        }
     }
 
     /// Whether a datagram may pass the parcels on their way to `peer`.
@@ -239,12 +273,10 @@ impl Transport for Net {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), Refusal> {
-        if !self.peers[peer.index()].has_datagrams || len > self.datagrams.frame_limit(peer) {
+        if self.is_for_streams(peer, len) {
             self.streams.send(peer, len, fill)
-        } else if self.may_overtake(peer, len) {
-            self.datagrams.send(peer, len, fill)
         } else {
-            Err(Refusal::Full)
+            self.send_datagram(peer, len, fill)
         }
     }
 
@@ -256,10 +288,10 @@ impl Transport for Net {
         fill: impl FnOnce(&mut [u8]),
         tail: &[u8],
     ) -> Result<(), Refusal> {
-        if tail.len() > self.datagrams.frame_limit(peer) {
+        if self.is_for_streams(peer, head + tail.len()) {
             self.streams.send_with_tail(peer, head, fill, tail)
         } else {
-            self.send(peer, head + tail.len(), crate::transport::join(head, fill, tail))
+            self.send_datagram(peer, head + tail.len(), crate::transport::join(head, fill, tail))
         }
     }
 

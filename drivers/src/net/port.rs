@@ -181,6 +181,7 @@ impl Port {
             has_streams: options.has_streams,
             may_bypass: options.may_bypass,
             is_for_neighbours: options.is_for_neighbours,
+            rdma_ports: Vec::new(),
         };
         Ok(Self { map, udp, listener, card, io: options.io })
     }

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use unisono_uapi::shm::{SEGMENT_ALIGN, SEGMENT_FREED, SEGMENT_LINKS};
+use unisono_uapi::shm::{SEGMENT_ALIGN, SEGMENT_FREED, SEGMENT_LINKS, SEGMENT_RELEASES};
 
 /// Blocks of one size. Whoever holds a block frees it; the segment's maker reuses it.
 #[derive(Debug)]
@@ -117,6 +117,21 @@ impl Segment {
             self.offset_of(index) as u64,
             self.block_bytes as u64,
         );
+        // Whoever next holds the block gets it from this thread, by a path that orders this too.
+        self.mapping.word(SEGMENT_RELEASES).fetch_add(1, Relaxed);
+    }
+
+    /// Changes whenever some block has lost its pages.
+    pub(crate) fn releases(&self) -> u32 {
+        self.mapping.word(SEGMENT_RELEASES).load(Relaxed)
+    }
+
+    /// The start of the block that holds all `len` bytes at `start`, if one does.
+    pub(crate) fn block_around(&self, start: *mut u8, len: usize) -> Option<*mut u8> {
+        let offset = start.addr().checked_sub(self.address())?;
+        let within = offset.checked_sub(first_block(self.blocks))? % self.block_bytes;
+        self.bytes_at((offset - within) as u64, self.block_bytes)
+            .filter(|_| len <= self.block_bytes - within)
     }
 }
 

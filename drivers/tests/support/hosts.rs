@@ -6,7 +6,8 @@ use std::process::Command;
 pub fn this_test() -> Vec<String> {
     let binary = std::env::current_exe().unwrap().display().to_string();
     let name = std::thread::current().name().unwrap().to_owned();
-    vec![binary, "--exact".into(), name, "--nocapture".into(), "--quiet".into()]
+    let flags = ["--exact", "--include-ignored", "--nocapture", "--quiet"].map(String::from);
+    [binary, name].into_iter().chain(flags).collect()
 }
 
 /// The remote shell, if the test is on host h1 of `layout`. Otherwise the test has been run there,

@@ -52,6 +52,8 @@ pub struct NetCounters {
     pub received_by_xdp: u64,
     /// TCP connections turned away: not from this job, replayed, or too slow to say.
     pub connections_refused: u64,
+    /// What has been asked of RDMA devices.
+    pub rdma: unisono_uapi::verbs::RdmaCounters,
 }
 
 impl Endpoint {
@@ -110,13 +112,7 @@ impl Endpoint {
 
     /// The driver that carries short messages to `peer`.
     pub fn driver(&self, peer: impl Into<Rank>) -> Result<Driver> {
-        let report = self.lanes(peer)?;
-        Ok(match report.as_ref().map(|report| report.driver.as_str()) {
-            None => Driver::Shm,
-            Some("xdp") => Driver::Xdp,
-            Some("udp") => Driver::Udp,
-            Some(_) => Driver::Tcp,
-        })
+        Ok(self.lanes(peer)?.map_or(Driver::Shm, |report| report.driver))
     }
 
     /// The state of the network lanes to `peer`, unless shared memory leads there.
@@ -127,10 +123,12 @@ impl Endpoint {
 
     /// The network's counters, which are all 0 in a job that uses shared memory alone.
     pub fn net_counters(&self) -> NetCounters {
-        self.visit().transport.net().map_or_else(NetCounters::default, |net| NetCounters {
+        let lanes = &self.visit().transport;
+        lanes.net().map_or_else(NetCounters::default, |net| NetCounters {
             packets: net.datagrams().counters(),
             received_by_xdp: net.datagrams().link().bypassed(),
             connections_refused: net.streams().refused(),
+            rdma: lanes.verbs().map(|verbs| verbs.counters()).unwrap_or_default(),
         })
     }
 

@@ -16,7 +16,7 @@ pub enum Lender {
 
 #[derive(Debug)]
 enum State {
-    /// The rank has no use for one, by its settings or as its peers are all near.
+    /// The rank has no use for one, by its settings, as it has RDMA, or as its peers are all near.
     Unwanted,
     /// It cannot have one, ever.
     Impossible(String),
@@ -51,7 +51,8 @@ pub fn shortfalls(lanes: &Lanes) -> Vec<String> {
 
 impl Bypass {
     pub fn new(card: &Card, settings: &Settings) -> Self {
-        let may_bypass = card.net.as_ref().map(|net| net.may_bypass);
+        let may_bypass =
+            card.net.as_ref().filter(|net| net.rdma_ports.is_empty()).map(|net| net.may_bypass);
         let state = match may_bypass.filter(|_| matches!(settings.driver, None | Some(Driver::Xdp)))
         {
             None => State::Unwanted,

@@ -8,7 +8,10 @@ use crate::Gone;
 use crate::line::Line;
 use crate::protocol::Engine;
 use rustix::event::{Timespec, epoll};
-use std::io;
+use rustix::io::Errno;
+use rustix::net::SocketType;
+use std::hash::BuildHasher;
+use std::io::{self, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::path::Path;
@@ -101,9 +104,25 @@ impl Control {
         }
     }
 
-    /// Has the agent show `notice` once for the job. Returns whether there is an agent.
-    pub(super) fn notify(&mut self, notice: &str) -> bool {
-        self.agent.as_mut().map(|agent| agent.tell(&FromRank::Notice(notice.into()))).is_some()
+    /// Has the agent show `notice` once for the job. With no agent it is printed, unless another
+    /// rank of this host has: the first takes a socket name for good.
+    pub(super) fn notify(&mut self, notice: &str) {
+        if let Some(agent) = &mut self.agent {
+            return agent.tell(&FromRank::Notice(notice.into()));
+        }
+        let Place { job, rank, .. } = self.place;
+        let name = foldhash::quality::FixedState::with_seed(job).hash_one(notice);
+        if unix::listen(name, SocketType::SEQPACKET).map(std::mem::forget) != Err(Errno::ADDRINUSE)
+        {
+            let _ = io::stderr().write_all(format!("unisono: rank {rank}: {notice}\n").as_bytes());
+        }
+    }
+
+    /// Shows what the lanes have had to say since the last call.
+    pub fn pass_on_notices(&mut self, lanes: &mut Lanes) {
+        while let Some(notice) = lanes.take_notice() {
+            self.notify(&notice);
+        }
     }
 
     pub fn descriptor(&self) -> RawFd {
@@ -112,6 +131,7 @@ impl Control {
 
     /// Acts on whatever has come, at the cost of one system call if nothing has.
     pub fn attend(&mut self, engine: &mut Engine<Lanes>, activity: Activity) {
+        self.pass_on_notices(&mut engine.transport);
         let agent = self.agent.as_mut().map(|agent| &mut agent.line);
         let daemon = self.daemon.as_mut().and_then(|daemon| daemon.line.as_mut());
         agent.into_iter().chain(daemon).for_each(|line| _ = line.flush());

@@ -8,6 +8,7 @@ mod denials;
 mod named;
 mod network;
 mod pmi;
+mod rdma;
 mod report;
 
 pub use agent::Agent;
@@ -23,9 +24,11 @@ use unisono_drivers::lanes::Lanes;
 use unisono_drivers::net::Port;
 use unisono_drivers::seal::{Identity, Party};
 use unisono_drivers::shm::{Listener, Shm};
+use unisono_drivers::verbs::Ports;
 use unisono_drivers::{Nanos, random, unix};
 use unisono_uapi::Rank;
 use unisono_uapi::control::*;
+use unisono_uapi::net::NetCard;
 use unisono_uapi::status::Place;
 
 /// How long `init` waits for an AF_XDP queue: if it could do without, and if not.
@@ -66,16 +69,21 @@ pub fn join(rank: Rank, mut agent: Agent, settings: &Settings) -> Result<Endpoin
 struct Devices {
     listener: Listener,
     port: Option<Port>,
+    rdma: Option<Ports>,
     card: Card,
+    /// What the user should know of the choices made.
+    notices: Vec<String>,
 }
 
 impl Devices {
-    fn open(incarnation: u64, company: Company, settings: &Settings) -> Result<Self> {
-        let (listener, port) =
-            (Listener::bind(incarnation)?, network::open_port(company, settings)?);
-        let net = port.as_ref().map(|port| port.card().clone());
+    fn open(incarnation: u64, company: Company, size: u32, settings: &Settings) -> Result<Self> {
+        let (listener, mut notices) = (Listener::bind(incarnation)?, Vec::new());
+        let rdma = rdma::open_ports(company, size as usize, settings, &mut notices)?;
+        let port = network::open_port(company, rdma.is_some(), settings)?;
+        let rdma_ports = rdma.as_ref().map(Ports::cards).unwrap_or_default();
+        let net = port.as_ref().map(|port| NetCard { rdma_ports, ..port.card().clone() });
         let card = Card { incarnation, max_unmatched: settings.max_unmatched, net };
-        Ok(Self { listener, port, card })
+        Ok(Self { listener, port, rdma, card, notices })
     }
 
     /// Lanes on which no peer is met yet.
@@ -88,9 +96,9 @@ impl Devices {
     ) -> Result<Lanes> {
         let (own, ranks) = (Party { rank, incarnation: self.card.incarnation }, size as usize);
         let identity = Identity { job, key, own, is_sealed: settings.seal };
-        let net = self.port.map(|port| network::connect(port, identity, ranks, settings));
+        let far = network::connect(self.port, self.rdma, identity, ranks, settings)?;
         let shm = Shm::new(self.listener, job, rank, ranks, ranks_on_host)?;
-        Ok(Lanes::new(shm, net.transpose()?, ranks))
+        Ok(Lanes::new(shm, far, ranks))
     }
 }
 
@@ -107,7 +115,8 @@ fn assemble(
     let others = || (0..place.size).map(Rank).filter(|&peer| peer != rank);
     let neighbours = others().filter(|&peer| is_here(peer)).count();
     let company = Company { has_neighbours: neighbours > 0, has_strangers: !others().all(is_here) };
-    let devices = Devices::open(u64::from_le_bytes(random()?), company, settings)?;
+    let mut devices = Devices::open(u64::from_le_bytes(random()?), company, place.size, settings)?;
+    let mut notices = std::mem::take(&mut devices.notices);
     let (card, bypass) = (devices.card.clone(), Bypass::new(&devices.card, settings));
     let is_launched = agent.is_some() || pmi.is_some();
     let cards = match (&mut agent, pmi) {
@@ -133,16 +142,14 @@ fn assemble(
     }
     let needs_queue = settings.driver == Some(Driver::Xdp);
     let patience = if needs_queue { NEEDED_QUEUE_PATIENCE } else { QUEUE_PATIENCE };
-    let mut notices = match control.procure_queue(&mut engine, patience) {
+    notices.extend(match control.procure_queue(&mut engine, patience) {
         Some(why) if needs_queue => {
             return Err(Error::Join(format!("rank {rank} cannot use the xdp driver: {why}")));
         }
         Some(why) => vec![format!("using udp, not xdp: {why}")],
         None => bypass::shortfalls(&engine.transport),
-    };
+    });
     notices.extend(denials::notices(company, settings));
-    for notice in notices.iter().filter(|notice| !control.notify(notice)) {
-        pmi::notify(rank, plan, notice);
-    }
+    notices.iter().for_each(|notice| control.notify(notice));
     Endpoint::new(rank, place.size, engine, control, settings)
 }

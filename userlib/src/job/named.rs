@@ -75,8 +75,9 @@ impl NamedJob {
             return Err(Error::Join(why.into()));
         }
         let has_strangers = key.is_some() && settings.driver != Some(Driver::Shm);
-        let devices =
-            Devices::open(incarnation, Company { has_neighbours: true, has_strangers }, settings)?;
+        let company = Company { has_neighbours: true, has_strangers };
+        let mut devices = Devices::open(incarnation, company, ticket.size, settings)?;
+        let notices = std::mem::take(&mut devices.notices);
         let (place, card) = (ticket.place(), devices.card.clone());
         // With no port, nothing is sealed.
         let key = key.unwrap_or(JobKey([0; 32]));
@@ -86,6 +87,7 @@ impl NamedJob {
         engine.core.await_all();
 
         let mut control = Control::new(place, None, Bypass::new(&card, settings))?;
+        notices.iter().for_each(|notice| control.notify(notice));
         let greeting = [FromRank::Resume(self.name.clone(), ticket), FromRank::Card(card)];
         line.send(&greeting[1]);
         control.enrol(socket, line, &greeting, Roll::new(place.rank, settings))?;

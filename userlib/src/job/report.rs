@@ -25,8 +25,8 @@ pub fn make(engine: &Engine<Lanes>, activity: &Activity, bypass: &Bypass) -> Fro
         let mut lanes = match &network {
             _ if presence != Presence::Present => Vec::new(),
             None => vec!["shm".into()],
-            Some(network) if network.streams.is_empty() => vec![network.driver.clone()],
-            Some(network) => vec![network.driver.clone(), "tcp".into()],
+            Some(network) if network.streams.is_empty() => vec![network.driver.to_string()],
+            Some(network) => vec![network.driver.to_string(), "tcp".into()],
         };
         lanes.dedup();
         let (retransmits, round_trip_ns) =
@@ -43,6 +43,10 @@ pub fn make(engine: &Engine<Lanes>, activity: &Activity, bypass: &Bypass) -> Fro
         packets: transport.net().map(packets).unwrap_or_default(),
         queue: transport.net().and_then(|net| net.datagrams().link().queue_terms().cloned()),
         without_xdp: bypass.lack().filter(|_| peers.iter().any(is_far)).map(String::from),
+        rdma: transport.verbs().map(|verbs| Rdma {
+            ports: verbs.port_names().map(Into::into).collect(),
+            counters: verbs.counters(),
+        }),
         peers,
         groups: groups.iter().flat_map(|groups| groups.report(core)).collect(),
     })

@@ -65,6 +65,11 @@ impl Chooser {
         self.timing.is_some_and(|timing| timing.has_ended)
     }
 
+    /// Whether RDMA may reach the program's buffers.
+    pub fn may_show(&self) -> bool {
+        self.forced != Some(Bulk::Copy)
+    }
+
     fn choose(&mut self, len: usize) -> Bulk {
         let record = &mut self.records[len.ilog2() as usize];
         let turn = record.transfers;
@@ -106,6 +111,9 @@ impl<T: Transport> Engine<T> {
         {
             self.core.chooser.record(Bulk::Copy, len, self.transport.now().saturating_sub(began));
         }
+        if !self.core.recalls.is_empty() {
+            self.recall_loans();
+        }
         self.core.pulls.pop_front().map(|pull| self.pull_piece(pull)).is_some()
     }
 
@@ -117,6 +125,9 @@ impl<T: Transport> Engine<T> {
         let offset = pull.location.offset.get().wrapping_add(op.moved as u64);
         if !op.is_direct() {
             return core.grant(pull.id, pull.handle);
+        }
+        if !self.transport.shares_memory(rank) {
+            return self.fetch(pull);
         }
         // SAFETY: `start_receive`'s contract; the region holds `len` bytes.
         let into = unsafe { op.region.get_mut(op.moved, piece) };

@@ -51,6 +51,10 @@ impl Sink for Core {
         self.heap.adopt(segment);
     }
 
+    fn returned(&mut self, loan: u32, is_fetched: bool) {
+        self.on_returned(loan, is_fetched);
+    }
+
     fn lost(&mut self, rank: Rank, loss: Loss) {
         match loss {
             Loss::Disconnected => self.peer_gone(rank, Gone::Disconnected),

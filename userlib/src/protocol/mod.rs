@@ -8,6 +8,7 @@ mod ending;
 mod inbound;
 mod layout;
 mod notes;
+mod loans;
 mod op;
 mod outbound;
 mod peer;
@@ -71,6 +72,8 @@ pub struct Core {
     /// Matched messages to be read straight from the sender's memory.
     pulls: VecDeque<bulk::Pull>,
     chooser: bulk::Chooser,
+    /// Operations that wait only for their buffers, which the transport has yet to be asked for.
+    recalls: Vec<OpId>,
     pub heap: Heap,
     /// The buffers of dropped requests, kept until the protocol is done with them.
     orphans: HashMap<OpId, Box<dyn Send>>,
@@ -135,6 +138,7 @@ impl<T: Transport> Engine<T> {
             bodies: Bodies::default(),
             pulls: VecDeque::new(),
             chooser: bulk::Chooser::new(bulk),
+            recalls: Vec::new(),
             heap: Heap::default(),
             orphans: HashMap::default(),
             blocks: HashMap::default(),

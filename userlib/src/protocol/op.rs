@@ -167,6 +167,10 @@ pub enum State {
     Pulling,
     /// A receive that has asked for the payload.
     Granted,
+    /// A receive that the device is reading, with the sender's handle.
+    Fetching(u32),
+    /// It ends so, once the device has let go of its buffer.
+    Returning(Outcome),
     Done(Outcome),
 }
 
@@ -191,6 +195,8 @@ pub struct Op {
     pub is_orphan: bool,
     /// It hands over a library buffer, which is in [`Core::blocks`] until it has left.
     pub is_handover: bool,
+    /// The device may reach its buffer.
+    pub is_lent: bool,
 }
 
 impl Op {
@@ -208,6 +214,7 @@ impl Op {
             scope: 0,
             is_orphan: false,
             is_handover: false,
+            is_lent: false,
         }
     }
 
@@ -230,6 +237,9 @@ impl Core {
     #[inline]
     pub(super) fn finish(&mut self, id: OpId, outcome: Outcome) {
         let op = &mut self.ops[id as usize];
+        if op.is_lent {
+            return self.finish_later(id, outcome);
+        }
         op.state = State::Done(outcome);
         self.finished += 1;
         if op.mode.is_some() {

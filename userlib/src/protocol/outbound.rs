@@ -4,6 +4,7 @@ use super::Engine;
 use super::op::{Mode, Op, OpId, Outcome, State};
 use super::peer::Outgoing;
 use crate::matching::Key;
+use std::task::Poll;
 use unisono_drivers::shm::Block;
 use unisono_drivers::{Flush, Transport};
 use unisono_uapi::Rank;
@@ -239,11 +240,11 @@ impl<T: Transport> Engine<T> {
             let load = unsafe { op.loader(0) };
             return self.emit_short(key, len, load).then_some(State::Done(Outcome::Success));
         }
-        let is_readable = shares_memory && op.layout.is_none();
         let may_show =
-            is_readable && !is_short && mode != Mode::Withdrawable && !is_buffered_anyway;
-        let in_library =
-            may_show.then(|| self.core.heap.locate(region.start.addr(), len)).flatten();
+            op.layout.is_none() && !is_short && mode != Mode::Withdrawable && !is_buffered_anyway;
+        let in_library = (may_show && shares_memory)
+            .then(|| self.core.heap.locate(region.start.addr(), len))
+            .flatten();
         let location = match in_library {
             Some((segment, offset)) => {
                 self.transport.share(key.peer, segment).ok()?;
@@ -252,11 +253,16 @@ impl<T: Transport> Engine<T> {
             None if has_credit && (len <= EAGER_LIMIT || is_buffered_anyway) => {
                 return self.emit_begin(id);
             }
-            None if may_show && len > EAGER_LIMIT => Location {
+            None if !may_show || len <= EAGER_LIMIT => Location::default(),
+            None if shares_memory => Location {
                 segment: 0.into(),
                 offset: (region.start.expose_provenance() as u64).into(),
             },
-            None => Location::default(),
+            None => match self.expose(id) {
+                Some(Poll::Ready(location)) => location,
+                Some(Poll::Pending) => return None,
+                None => Location::default(),
+            },
         };
         self.emit_offer(Kind::Announce, key, len, location, id).then_some(State::Offered)
     }

@@ -21,12 +21,14 @@ impl Core {
 
     fn describe(&self, op: &Op) -> Option<Operation> {
         let stage = match op.state {
-            State::Done(_) => return None,
+            State::Done(_) | State::Returning(_) => return None,
             State::Posted(slot) => return Some(unmatched(self.posted.pattern(slot))),
             State::Queued => Stage::SendQueued,
             State::Offered | State::Retracting | State::Withdrawn => Stage::SendUnmatched,
             State::Pushing | State::Streaming(_) => Stage::Sending,
-            State::Assembling | State::Pulling | State::Granted => Stage::Receiving,
+            State::Assembling | State::Pulling | State::Granted | State::Fetching(_) => {
+                Stage::Receiving
+            }
         };
         let (key, bytes) = (op.key, Some(op.len as u64));
         Some(Operation {

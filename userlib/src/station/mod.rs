@@ -148,6 +148,7 @@ impl Station {
     fn say_goodbye(&mut self) {
         self.engine.transport.arm();
         self.engine.transport.disarm();
+        self.control.pass_on_notices(&mut self.engine.transport);
         self.control.take_leave(self.engine.core.blamed.get(), Departure::Closed);
     }
 }

@@ -7,11 +7,8 @@ mod launcher;
 mod table;
 
 use crate::{Error, Result};
-use rustix::io::Errno;
-use rustix::net::SocketType;
 use serde::{Serialize, de::DeserializeOwned};
-use std::hash::BuildHasher;
-use std::io::{self, Write};
+use std::io;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use table::Table;
@@ -75,14 +72,6 @@ impl Drop for Session {
     /// A rank that could not open its devices still takes part, or Slurm would keep the others waiting.
     fn drop(&mut self) {
         let _ = self.finish(None);
-    }
-}
-
-/// Prints a notice, unless another rank of this host has. The first takes a socket name for good.
-pub fn notify(rank: Rank, plan: &Plan, notice: &str) {
-    let name = foldhash::quality::FixedState::with_seed(plan.job).hash_one(notice);
-    if unix::listen(name, SocketType::SEQPACKET).map(std::mem::forget) != Err(Errno::ADDRINUSE) {
-        let _ = io::stderr().write_all(format!("unisono: rank {rank}: {notice}\n").as_bytes());
     }
 }
 

@@ -1,7 +1,8 @@
 //! What every transport promises, checked on each.
 
-#[path = "support/hosts.rs"]
+#[path = "../support/hosts.rs"]
 mod hosts;
+mod verbs;
 
 use std::net::Ipv4Addr;
 use std::os::fd::AsFd;
@@ -23,6 +24,7 @@ const B: Rank = Rank(1);
 struct Inbox {
     frames: Vec<Vec<u8>>,
     losses: Vec<(Rank, Loss)>,
+    returned: Vec<(u32, bool)>,
     /// Whether it takes one frame a turn, and not all that wait.
     is_slow: bool,
 }
@@ -33,8 +35,25 @@ impl Sink for Inbox {
         self.frames.push(frame.to_vec());
     }
 
+    fn returned(&mut self, loan: u32, is_fetched: bool) {
+        self.returned.push((loan, is_fetched));
+    }
+
     fn lost(&mut self, peer: Rank, loss: Loss) {
         self.losses.push((peer, loss));
+    }
+}
+
+impl Inbox {
+    fn take_turn(&mut self, end: &mut impl Transport) {
+        end.flush(Flush::All);
+        end.attend(self);
+        while let Some((peer, frame)) = end.poll(None, self) {
+            self.frame(peer, frame);
+            if self.is_slow {
+                break;
+            }
+        }
     }
 }
 
@@ -63,16 +82,8 @@ impl<T: Transport> Bench<T> {
         let deadline = Instant::now() + Duration::from_secs(60);
         while !is_done(self) {
             assert!(Instant::now() < deadline, "no progress");
-            for (end, inbox) in [(&mut self.a, &mut self.at_a), (&mut self.b, &mut self.at_b)] {
-                end.flush(Flush::All);
-                end.attend(inbox);
-                while let Some((peer, frame)) = end.poll(None, inbox) {
-                    inbox.frame(peer, frame);
-                    if inbox.is_slow {
-                        break;
-                    }
-                }
-            }
+            self.at_a.take_turn(&mut self.a);
+            self.at_b.take_turn(&mut self.b);
             self.network.iter().for_each(|network| network.advance(5_000));
         }
     }
@@ -129,7 +140,9 @@ impl<T: Transport> Bench<T> {
         if self.network.is_none() {
             // SAFETY: the transport keeps its descriptors open.
             let is_readable = |end: &T| unsafe { unix::sleep_on(&end.descriptors(), Some(0)) };
-            self.run_until(|bench| bench.b.arm() != Some(0) && !is_readable(&bench.b));
+            // A transport that asks for a mere nap is not ready to be woken.
+            let may_sleep = |end: &mut T| end.arm().is_none_or(|safe| safe >= 1_000_000);
+            self.run_until(|bench| may_sleep(&mut bench.b) && !is_readable(&bench.b));
         }
         send(&mut self.a, B, b"wake").unwrap();
         self.a.flush(Flush::UnlessBurst);
@@ -248,29 +261,38 @@ enum Lane {
     Tcp,
 }
 
+fn port_options(is_apart: bool, lane: Lane, io: Io, is_sealed: bool) -> Options<'static> {
+    Options {
+        reach: if is_apart { Reach::Any } else { Reach::Loopback },
+        ports: None,
+        has_datagrams: lane != Lane::Tcp,
+        has_streams: lane == Lane::Tcp,
+        may_bypass: lane == Lane::Xdp,
+        is_for_neighbours: !is_apart,
+        is_sealed,
+        io,
+    }
+}
+
+fn party(rank: Rank) -> Party {
+    Party { rank, incarnation: 5 + u64::from(rank.0) }
+}
+
+fn identity(rank: Rank, is_sealed: bool) -> Identity {
+    Identity { job: 1, key: JobKey([1; 32]), own: party(rank), is_sealed }
+}
+
 fn net_pair(is_apart: bool, lanes: [Lane; 2], io: Io, is_sealed: bool) -> ([Net; 2], Vec<Lease>) {
     let open = |rank: Rank| {
-        let lane = lanes[rank.index()];
-        let options = Options {
-            reach: if is_apart { Reach::Any } else { Reach::Loopback },
-            ports: None,
-            has_datagrams: lane != Lane::Tcp,
-            has_streams: lane == Lane::Tcp,
-            may_bypass: lane == Lane::Xdp,
-            is_for_neighbours: !is_apart,
-            is_sealed,
-            io,
-        };
+        let options = port_options(is_apart, lanes[rank.index()], io, is_sealed);
         (rank, on_host(is_apart, rank, || Port::open(&options).unwrap()))
     };
     let ports = [A, B].map(open);
     let cards = ports.each_ref().map(|(_, port)| port.card().clone());
-    let party = |rank: Rank| Party { rank, incarnation: 5 + u64::from(rank.0) };
     let mut leases = Vec::new();
     let ends = ports.map(|(rank, port)| {
         let other = Rank(1 - rank.0);
-        let identity = Identity { job: 1, key: JobKey([1; 32]), own: party(rank), is_sealed };
-        let mut net = Net::new(port, identity, 2, 60_000_000_000).unwrap();
+        let mut net = Net::new(port, identity(rank, is_sealed), 2, 60_000_000_000).unwrap();
         net.meet(party(other), &cards[other.index()], !is_apart).unwrap();
         if lanes[rank.index()] == Lane::Xdp {
             let link = net.link_mut();
