@@ -178,7 +178,7 @@ pub struct Report {
     /// Why it has no AF_XDP socket, if it wants one.
     pub without_xdp: Option<String>,
     /// Its RDMA ports and what it has asked of them, if it has any.
-    pub rdma: Option<Rdma>,
+    pub rdma: Option<Box<Rdma>>,
 }
 
 impl Report {

@@ -4,6 +4,7 @@ use super::bypass::Bypass;
 use crate::protocol::Engine;
 use unisono_drivers::lanes::Lanes;
 use unisono_drivers::net::Net;
+use unisono_drivers::verbs::Verbs;
 use unisono_uapi::control::FromRank;
 use unisono_uapi::status::*;
 
@@ -16,6 +17,13 @@ fn packets(net: &Net) -> Packets {
         retransmits: counters.retransmits,
         rejected: counters.malformed + counters.foreign + counters.damaged + counters.replayed,
     }
+}
+
+fn rdma(verbs: &Verbs) -> Box<Rdma> {
+    Box::new(Rdma {
+        ports: verbs.port_names().map(Into::into).collect(),
+        counters: verbs.counters(),
+    })
 }
 
 pub fn make(engine: &Engine<Lanes>, activity: &Activity, bypass: &Bypass) -> FromRank {
@@ -43,10 +51,7 @@ pub fn make(engine: &Engine<Lanes>, activity: &Activity, bypass: &Bypass) -> Fro
         packets: transport.net().map(packets).unwrap_or_default(),
         queue: transport.net().and_then(|net| net.datagrams().link().queue_terms().cloned()),
         without_xdp: bypass.lack().filter(|_| peers.iter().any(is_far)).map(String::from),
-        rdma: transport.verbs().map(|verbs| Rdma {
-            ports: verbs.port_names().map(Into::into).collect(),
-            counters: verbs.counters(),
-        }),
+        rdma: transport.verbs().map(rdma),
         peers,
         groups: groups.iter().flat_map(|groups| groups.report(core)).collect(),
     })

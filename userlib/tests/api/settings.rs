@@ -23,7 +23,7 @@ fn a_file_reads_alike_however_it_was_saved() {
 fn a_bad_file_is_refused_with_its_line() {
     for (text, problem) in [
         ("\nsael = true", "line 2: \"sael\" is none of driver, seal"),
-        ("\n\ndriver = 'rdma'", "line 3: driver takes auto|shm|xdp|udp|tcp, not \"rdma\""),
+        ("\n\ndriver = 'rdma'", "line 3: driver takes auto|shm|xdp|udp|tcp|verbs, not \"rdma\""),
         ("spin-us = 1\nspin_us = 2", "spin-us is set twice"),
         ("seal = true\ndriver = shm", "line 2"),
     ] {
