@@ -1,6 +1,6 @@
 //! How ranks find and talk to each other over RDMA.
 //!
-//! A rank's card lists its [ports](RdmaPort). [`Note`]s, on the sealed network lanes, set up the
+//! A rank's card lists its [ports](RdmaPort). [`Letter`]s, on the sealed network lanes, set up the
 //! queue pairs. A packet on a queue pair is a body and then a [`Trailer`]. The body of
 //! [`Content::Frames`] is records, as in a [datagram](crate::packet).
 
@@ -23,9 +23,9 @@ pub const RAILS: usize = 2;
 pub const MOST_PORTS: usize = 4;
 /// The most addresses of one port.
 pub const MOST_GIDS: usize = 8;
-/// Opens a network frame that holds a [`Note`] as a [control message](crate::control). No frame of
+/// Opens a network frame that holds a [`Letter`] as a [control message](crate::control). No frame of
 /// the [protocol](crate::frame) starts with a zero.
-pub const NOTE_MARK: [u8; 8] = *b"\0verbs\0\0";
+pub const LETTER_MARK: [u8; 8] = *b"\0verbs\0\0";
 
 /// An active port of an RDMA device.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,7 +66,7 @@ pub struct QueueAddress {
 
 /// What ranks tell each other apart from their queue pairs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Note {
+pub enum Letter {
     /// The sender's end of the rail with this index, or why it has none. Either side may be first.
     Offer(u8, Result<QueueAddress, String>),
     /// The sender has connected that end, which now answers, or why it could not.

@@ -153,7 +153,7 @@ fn mistakes_get_a_message_that_names_them() {
         (
             "-n 2 --driver pigeon true",
             255,
-            "--driver: driver takes auto|shm|xdp|udp|tcp, not \"pigeon\"",
+            "--driver: driver takes auto|shm|xdp|udp|tcp|verbs, not \"pigeon\"",
         ),
         ("-n 2 --bind 60000 true", 255, "CPU 60000 is not among those allowed"),
         ("-n 2 --hosts a,b --rsh false true", 255, "cannot start an agent on"),

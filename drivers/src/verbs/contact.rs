@@ -11,10 +11,10 @@ use super::rail::{Rail, Step};
 use super::{Route, Verbs};
 use crate::{Flush, Loss, Nanos, Refusal, Transport};
 use std::collections::VecDeque;
-use unisono_uapi::verbs::{NOTE_MARK, Note, QueueAddress, RAILS};
+use unisono_uapi::verbs::{LETTER_MARK, Letter, QueueAddress, RAILS};
 use unisono_uapi::{Rank, control};
 
-/// A note with such a text fits the smallest datagram, and so stays in order with the others.
+/// A letter with such a text fits the smallest datagram, and so stays in order with the others.
 const LONGEST_TEXT: usize = 200;
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -51,7 +51,7 @@ impl Connection {
     }
 }
 
-/// `text`, cut to what a note holds.
+/// `text`, cut to what a letter holds.
 pub fn brief(text: &str) -> String {
     text[..text.floor_char_boundary(LONGEST_TEXT)].replace(char::is_control, " ")
 }
@@ -85,7 +85,7 @@ impl Verbs {
             }
         };
         self.unsettle(peer);
-        self.tell(peer, &Note::Offer(index as u8, end));
+        self.tell(peer, &Letter::Offer(index as u8, end));
     }
 
     pub(super) fn unsettle(&mut self, peer: Rank) {
@@ -94,17 +94,17 @@ impl Verbs {
         }
     }
 
-    pub(super) fn tell(&mut self, peer: Rank, note: &Note) {
-        self.notes.push_back((peer, [&NOTE_MARK[..], &control::encode(note)].concat()));
+    pub(super) fn tell(&mut self, peer: Rank, letter: &Letter) {
+        self.letters.push_back((peer, [&LETTER_MARK[..], &control::encode(letter)].concat()));
         self.is_net_busy = true;
-        self.send_notes();
+        self.send_letters();
     }
 
-    pub(super) fn send_notes(&mut self) {
+    pub(super) fn send_letters(&mut self) {
         let mut full = Vec::new();
-        self.notes.retain(|(peer, note)| {
+        self.letters.retain(|(peer, letter)| {
             let must_wait = full.contains(peer)
-                || self.net.send(*peer, note.len(), |room| room.copy_from_slice(note))
+                || self.net.send(*peer, letter.len(), |room| room.copy_from_slice(letter))
                     == Err(Refusal::Full);
             full.extend(must_wait.then_some(*peer));
             must_wait
@@ -112,17 +112,17 @@ impl Verbs {
         self.net.flush(Flush::All);
     }
 
-    /// Acts on the bytes that follow a note's mark.
+    /// Acts on the bytes that follow a letter's mark.
     #[cold]
     pub(super) fn hear(&mut self, peer: Rank, bytes: &[u8]) {
         self.has_news = true;
         let theirs = |why: String| format!("on its side, {}", brief(&why));
-        match control::decode::<Note>(bytes).ok().flatten().map(|(note, _)| note) {
-            Some(Note::Offer(index, end)) if usize::from(index) < RAILS => {
+        match control::decode::<Letter>(bytes).ok().flatten().map(|(letter, _)| letter) {
+            Some(Letter::Offer(index, end)) if usize::from(index) < RAILS => {
                 self.call(peer, index.into());
                 self.connect(peer, index.into(), end.map_err(theirs));
             }
-            Some(Note::Ready(index, outcome)) if usize::from(index) < RAILS => {
+            Some(Letter::Ready(index, outcome)) if usize::from(index) < RAILS => {
                 let rail = self.peers[peer.index()].rail(index.into());
                 let Some(rail) = rail.filter(|it| it.step == Step::Connected) else { return };
                 rail.step = Step::Probed;
@@ -131,7 +131,7 @@ impl Verbs {
                     self.troubled.push(peer);
                 }
             }
-            Some(Note::Failed(why)) => {
+            Some(Letter::Failed(why)) => {
                 match self.peers[peer.index()].connection.as_mut().map(|it| &mut it.stage) {
                     // It is there to answer, so nothing is left to wait for.
                     Some(Stage::Failed(_, report_at)) => *report_at = 0,
@@ -139,7 +139,9 @@ impl Verbs {
                     None => self.lost.push((peer, Loss::Broken(theirs(why)))),
                 }
             }
-            _ => self.lost.push((peer, Loss::Broken("it sent a note that makes no sense".into()))),
+            _ => {
+                self.lost.push((peer, Loss::Broken("it sent a letter that makes no sense".into())))
+            }
         }
     }
 
@@ -156,6 +158,6 @@ impl Verbs {
             rail.failure = Some(why.clone());
             self.troubled.push(peer);
         }
-        self.tell(peer, &Note::Ready(index as u8, outcome.map_err(|why| brief(&why))));
+        self.tell(peer, &Letter::Ready(index as u8, outcome.map_err(|why| brief(&why))));
     }
 }

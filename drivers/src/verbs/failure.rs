@@ -14,7 +14,7 @@ use crate::{Loss, Nanos, Sink, Transport};
 use rustix::event::{Timespec, epoll};
 use std::mem::MaybeUninit;
 use unisono_uapi::Rank;
-use unisono_uapi::verbs::{MOST_PORTS, Note, RAILS};
+use unisono_uapi::verbs::{Letter, MOST_PORTS, RAILS};
 
 /// To a queue pair, a peer that has ended is like a cut cable. The network lanes get this long to
 /// tell the two apart.
@@ -123,10 +123,10 @@ impl Verbs {
         if matches!(connection.stage, Stage::Failed(..)) {
             return;
         }
-        let note = Note::Failed(brief(&why));
+        let letter = Letter::Failed(brief(&why));
         connection.stage = Stage::Failed(why, report_at);
         self.close_rails(peer);
-        self.tell(peer, &note);
+        self.tell(peer, &letter);
         self.net.watch(peer);
         self.unsettle(peer);
     }

@@ -1,6 +1,6 @@
 //! The RDMA transport, for InfiniBand and RoCE v2.
 //!
-//! It stands on the [network lanes](Net). They carry the notes that set up a connection, tell a
+//! It stands on the [network lanes](Net). They carry the letters that set up a connection, tell a
 //! paused peer from a dead one, and serve the peers that no RDMA port reaches.
 
 mod contact;
@@ -156,8 +156,8 @@ pub struct Verbs {
     current: Option<inflow::Current>,
     /// Loans that have ended, and whether each fetched its payload.
     returned: Vec<(u32, bool)>,
-    /// Notes that the network lanes had no room for.
-    notes: VecDeque<(Rank, Vec<u8>)>,
+    /// Letters that the network lanes had no room for.
+    letters: VecDeque<(Rank, Vec<u8>)>,
     notices: Vec<String>,
     /// The peers with a connection.
     connected: Vec<Rank>,
@@ -169,7 +169,7 @@ pub struct Verbs {
     troubled: Vec<Rank>,
     /// Peers on the network lanes that have given this rank up.
     lost: Vec<(Rank, Loss)>,
-    /// Whether the network lanes carry frames too, and not only notes.
+    /// Whether the network lanes carry frames too, and not only letters.
     is_net_used: bool,
     /// Whether every poll is to look at the network lanes, which costs a system call.
     is_net_busy: bool,
@@ -217,7 +217,7 @@ impl Verbs {
             arrivals: VecDeque::with_capacity(64),
             current: None,
             returned: Vec::new(),
-            notes: VecDeque::new(),
+            letters: VecDeque::new(),
             notices: Vec::new(),
             connected: Vec::new(),
             unposted: Vec::new(),

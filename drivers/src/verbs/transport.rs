@@ -11,7 +11,7 @@ use std::task::Poll;
 use unisono_uapi::Rank;
 use unisono_uapi::frame::Location;
 use unisono_uapi::packet::RECORD_PREFIX;
-use unisono_uapi::verbs::NOTE_MARK;
+use unisono_uapi::verbs::LETTER_MARK;
 
 /// While only RDMA carries frames, the chores that cost system calls are this far apart.
 const CHORES: Nanos = 1_000_000;
@@ -58,25 +58,25 @@ impl Verbs {
         self.is_net_used || self.unsettled.iter().any(is_calling) || !self.net.is_settled()
     }
 
-    /// The next frame on the network lanes that is no note, valid until they are next used.
+    /// The next frame on the network lanes that is no letter, valid until they are next used.
     fn next_from_network(&mut self, sink: &mut impl Sink) -> Option<(Rank, *const [u8])> {
         loop {
             let Some((peer, frame)) = self.net.poll(None, sink) else {
                 self.is_net_busy = self.needs_network();
                 return None;
             };
-            let Some(note) = frame.strip_prefix(&NOTE_MARK).map(<[u8]>::to_vec) else {
+            let Some(letter) = frame.strip_prefix(&LETTER_MARK).map(<[u8]>::to_vec) else {
                 (self.is_net_used, self.is_net_busy) = (true, true);
                 return Some((peer, frame));
             };
-            self.hear(peer, &note);
+            self.hear(peer, &letter);
         }
     }
 
     fn sort(&mut self, remains: Remains, sink: &mut impl Sink) {
         for (peer, frame) in remains.frames {
-            match frame.strip_prefix(&NOTE_MARK) {
-                Some(note) => self.hear(peer, note),
+            match frame.strip_prefix(&LETTER_MARK) {
+                Some(letter) => self.hear(peer, letter),
                 None => sink.frame(peer, &crate::AlignedBytes::copy_of(&frame)[..frame.len()]),
             }
         }
@@ -97,7 +97,7 @@ impl Verbs {
         self.drain(peer, sink);
         self.dismantle(peer);
         self.peers[peer.index()] = Peer::default();
-        self.notes.retain(|(other, _)| *other != peer);
+        self.letters.retain(|(other, _)| *other != peer);
         self.lost.retain(|(other, _)| *other != peer);
         self.return_loans(sink);
     }
@@ -133,8 +133,8 @@ impl Verbs {
         let mut remains = Remains::default();
         self.net.attend(&mut remains);
         self.sort(remains, sink);
-        if !self.notes.is_empty() {
-            self.send_notes();
+        if !self.letters.is_empty() {
+            self.send_letters();
         }
         self.mind_unsettled(now, sink);
         if now >= self.next_sweep {
@@ -305,7 +305,7 @@ impl Transport for Verbs {
             })
         };
         self.wants_settling.set(self.connected.iter().any(is_owed_by));
-        !self.wants_settling.get() && self.notes.is_empty() && self.net.is_settled()
+        !self.wants_settling.get() && self.letters.is_empty() && self.net.is_settled()
     }
 
     fn forget(&mut self, peer: Rank, sink: &mut impl Sink) {
