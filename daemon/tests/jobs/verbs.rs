@@ -91,6 +91,43 @@ fn four_ranks_trade_messages_of_every_size() {
 
 #[test]
 #[ignore = "needs RDMA: scripts/test-verbs runs it"]
+fn four_ranks_take_part_in_group_operations() {
+    as_rank(|endpoint| {
+        let (world, own) = (endpoint.world(), endpoint.rank().0);
+        for len in [1, 500, 400_000] {
+            let part = |rank: u32| (0..len).map(move |index| index * 7 + rank);
+            world.barrier()?;
+            let mut sum: Vec<_> = part(own).collect();
+            world.allreduce_in_place(unisono::group::Op::Sum, &mut sum)?;
+            assert!(sum.into_iter().eq((0..len).map(|index| index * 28 + 6)));
+            let mut data: Vec<_> = part(own).collect();
+            world.broadcast(2, &mut data)?;
+            assert!(data.into_iter().eq(part(2)));
+            let mut all = vec![0; 4 * len as usize];
+            world.allgather(&part(own).collect::<Vec<_>>(), &mut all)?;
+            assert!(all.into_iter().eq((0..4).flat_map(part)));
+        }
+        // The ranks share a host, and yet it all went by RDMA.
+        let counters = endpoint.net_counters().rdma;
+        assert!(world.report().paths.board == 0 && counters.bytes_read > 0, "{counters:?}");
+        Ok(())
+    });
+    Job::of_this_test(&format!("-n 4 {VERBS}")).succeed();
+}
+
+#[test]
+#[ignore = "needs RDMA: scripts/test-verbs runs it"]
+fn an_mpi_program_passes_its_own_checks() {
+    let program = std::env::var("UNISONO_TEST_MPI_PROGRAM").expect("scripts/test-verbs builds it");
+    let sent = || shell("cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts");
+    let before = sent();
+    let ended = Job::start(launcher(&format!("-n 3 {VERBS}")).arg(program)).succeed();
+    assert_eq!(ended.out, "passed\n".repeat(3));
+    assert_ne!(sent(), before);
+}
+
+#[test]
+#[ignore = "needs RDMA: scripts/test-verbs runs it"]
 fn a_killed_peer_is_named_in_mid_transfer() {
     as_rank(|endpoint| {
         let mut buffer = payload(1, 2 << 20);

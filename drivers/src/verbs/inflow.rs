@@ -282,18 +282,17 @@ impl Verbs {
         let arrival = *self.arrivals.front()?;
         let Arrival { peer, port, buffer, trailer, .. } = arrival;
         let inflow = self.peers[peer.index()].connection.as_ref().map(|it| &it.inflow);
-        let due = inflow.filter(|it| it.fault.is_none()).map(|it| it.consumed);
+        let passed = |it: &Inflow| it.consumed.wrapping_sub(trailer.sequence.get()).cast_signed();
+        let passed_by = inflow.filter(|it| it.fault.is_none()).map(passed);
         let start = self.ports[usize::from(port)].start_of(buffer);
         let body = slice_from_raw_parts(start, trailer.len.get().into());
-        if due == Some(trailer.sequence.get()) {
-            if trailer.content == Content::Frames as u8 {
-                self.arrivals.pop_front();
-                return Some(Current {
-                    peer,
-                    records: NonNull::new(body.cast_mut())?,
-                    arrival: Some(arrival),
-                });
-            }
+        let has_frames = trailer.content == Content::Frames as u8;
+        if has_frames && passed_by == Some(0) {
+            self.arrivals.pop_front();
+            let records = NonNull::new(body.cast_mut())?;
+            return Some(Current { peer, records, arrival: Some(arrival) });
+        } else if !has_frames && passed_by >= Some(0) {
+            // Having no number of its own, it may have been passed by packets in the ring.
             // SAFETY: the buffer has not been recycled, and `on_packet` checked the length.
             if let Err(fault) = self.on_control(peer, trailer.content(), unsafe { &*body }) {
                 self.refuse(peer, fault);

@@ -15,6 +15,8 @@ mod port;
 mod rail;
 mod rings;
 mod survey;
+#[cfg(test)]
+mod tests;
 mod transport;
 
 pub use ibv::DEVICES;

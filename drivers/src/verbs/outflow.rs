@@ -32,7 +32,7 @@ pub struct Outflow {
     waiting: VecDeque<Packet>,
     /// Packets of frames: those begun, those posted, and those that the peer has consumed.
     begun: u16,
-    posted: u16,
+    pub posted: u16,
     consumed: u16,
     pub buffers_held: u16,
     /// The peer's ring, while it is open.

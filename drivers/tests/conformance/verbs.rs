@@ -54,6 +54,10 @@ fn connected(options: [verbs::Options; 2], rails: usize) -> Bench<Verbs> {
     bench
 }
 
+fn ringed_pair() -> Bench<Verbs> {
+    connected([(); 2].map(|()| verbs::Options { ring: RingUse::On, ..on("rxe0") }), 1)
+}
+
 impl Bench<Verbs> {
     fn round_trips(&mut self, count: usize) {
         for _ in 0..count {
@@ -142,8 +146,7 @@ fn a_short_message_costs_one_post_and_few_ask_for_a_completion() {
 #[test]
 #[ignore = "needs RDMA: scripts/test-verbs runs it"]
 fn a_ring_is_closed_for_a_sleep_and_opened_again_for_a_busy_peer() {
-    let mut bench =
-        connected([(); 2].map(|()| verbs::Options { ring: RingUse::On, ..on("rxe0") }), 1);
+    let mut bench = ringed_pair();
     for _ in 0..3 {
         let before = bench.a.counters().ring_writes;
         bench.round_trips(100);
@@ -154,6 +157,34 @@ fn a_ring_is_closed_for_a_sleep_and_opened_again_for_a_busy_peer() {
         bench.a_lone_frame_leaves_at_once_and_wakes_a_sleeper();
     }
     assert_eq!(bench.b.counters().registrations, 1);
+}
+
+#[test]
+#[ignore = "needs RDMA: scripts/test-verbs runs it"]
+fn order_holds_while_rings_open_and_close_under_traffic_both_ways() {
+    let mut bench = ringed_pair();
+    let mut rng = fastrand::Rng::with_seed(8);
+    let frame =
+        |number: usize| vec![number as u8; if number % 23 == 0 { 900 } else { number % 40 }];
+    let mut sent = [0; 2];
+    bench.run_until(|bench| {
+        for (sent, (end, to)) in sent.iter_mut().zip([(&mut bench.a, B), (&mut bench.b, A)]) {
+            if rng.u32(..60) == 0 {
+                end.arm();
+                end.disarm();
+            }
+            for _ in 0..rng.u32(..4) {
+                *sent += usize::from(*sent < 3000 && send(end, to, &frame(*sent)).is_ok());
+                end.flush(Flush::All);
+            }
+        }
+        assert_eq!((&bench.at_a.losses, &bench.at_b.losses), (&vec![], &vec![]));
+        bench.at_a.frames.len() + bench.at_b.frames.len() == 6000
+    });
+    for (end, inbox) in [(bench.a, bench.at_a), (bench.b, bench.at_b)] {
+        assert!(inbox.frames.into_iter().eq((0..3000).map(frame)));
+        assert!((100..2500).contains(&end.counters().ring_writes), "{:?}", end.counters());
+    }
 }
 
 #[test]
