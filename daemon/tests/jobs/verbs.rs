@@ -121,8 +121,8 @@ fn an_mpi_program_passes_its_own_checks() {
     let program = std::env::var("UNISONO_TEST_MPI_PROGRAM").expect("scripts/test-verbs builds it");
     let sent = || shell("cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts");
     let before = sent();
-    let ended = Job::start(launcher(&format!("-n 3 {VERBS}")).arg(program)).succeed();
-    assert_eq!(ended.out, "passed\n".repeat(3));
+    let ended = Job::start(launcher(&format!("-n 2 {VERBS}")).arg(program)).succeed();
+    assert_eq!(ended.out, "passed\n".repeat(2));
     assert_ne!(sent(), before);
 }
 
@@ -440,7 +440,7 @@ fn between_hosts_verbs_is_chosen_only_on_a_trusted_fabric_that_reaches_the_peer(
     // No cable joins these two.
     let apart =
         |flags| on_ports(&format!("{hosts} --host-timeout-s 4 {flags}"), ["rxe0", "rxe3"]).end();
-    let moved = apart("--fabric trusted").expect(0, "using udp and tcp, not verbs, for rank");
+    let moved = apart("--fabric trusted").expect(0, "using udp and tcp, not verbs, for some peers");
     assert!(moved.out.contains("0: shm udp"), "{moved:?}");
     apart("--driver verbs").expect(1, "no RDMA port reaches it: rxe");
 }

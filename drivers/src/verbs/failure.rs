@@ -109,7 +109,7 @@ impl Verbs {
     /// Has the network lanes carry the frames for `peer`, none of which has gone by RDMA.
     pub(super) fn pass_to_network(&mut self, peer: Rank, why: &str) {
         if !std::mem::replace(&mut self.is_net_used, true) {
-            self.notices.push(format!("using udp and tcp, not verbs, for rank {peer}: {why}"));
+            self.notices.push(format!("using udp and tcp, not verbs, for some peers: {why}"));
         }
         self.dismantle(peer);
         self.peers[peer.index()].route = Route::Network;

@@ -182,6 +182,8 @@ pub struct Verbs {
     ring_turns: u32,
     next_chores: Nanos,
     next_sweep: Nanos,
+    /// Until this time sleeps are short, so that the caller asks again to have a peer watched.
+    watchful_until: Nanos,
     /// Something has happened since the last sleep, which may have made room.
     has_news: bool,
     wants_poll: bool,
@@ -234,6 +236,7 @@ impl Verbs {
             ring_turns: 0,
             next_chores: 0,
             next_sweep: 0,
+            watchful_until: 0,
             has_news: false,
             wants_poll: false,
             wants_settling: Cell::new(false),

@@ -21,6 +21,8 @@ const SEND_BUFFERS: u16 = 96;
 const SCARCE_BELOW: usize = 40;
 /// These are kept for packets without frames, which the others may be waiting behind.
 const KEPT_FOR_CONTROL: usize = 4;
+/// Room for halted queue pairs, beside the new ones of ranks that have come again.
+const SPARE_PAIRS: usize = 32;
 /// The memory that a port locks for its buffers.
 pub const BUFFER_BYTES: usize = (RECEIVE_BUFFERS + SEND_BUFFERS) as usize * PACKET_BYTES;
 /// Marks the id of a receive. A failed completion has no opcode to tell by: ibv_poll_cq(3).
@@ -57,8 +59,8 @@ impl Port {
         // SAFETY: a buffer is either posted or in this side's hands, never both.
         let region =
             unsafe { Region::new(device, memory.base(), BUFFER_BYTES, IBV_ACCESS_LOCAL_WRITE) }?;
-        // A rank that comes again has a halted queue pair beside its new one.
-        let completions = (receives + 2 * ranks * DEPTH).min(device.limits.max_cqe as usize);
+        let completions =
+            (receives + (ranks + SPARE_PAIRS) * DEPTH).min(device.limits.max_cqe as usize);
         let mut port = Self {
             owners: HashMap::default(),
             halted: Vec::new(),

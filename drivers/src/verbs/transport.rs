@@ -17,6 +17,8 @@ use unisono_uapi::verbs::LETTER_MARK;
 const CHORES: Nanos = 1_000_000;
 /// The time between looks for idle rings, stale registrations and halted queue pairs.
 const SWEEP: Nanos = 100_000_000;
+/// A caller that still depends on a peer says so again within this time.
+const WATCH_TERM: Nanos = 3_000_000_000;
 
 /// Keeps what the network lanes yield, until the transport is free to sort it.
 #[derive(Default)]
@@ -284,8 +286,8 @@ impl Transport for Verbs {
             || !self.troubled.is_empty()
             || !self.lost.is_empty()
             || !self.returned.is_empty();
-        let watch =
-            self.ports.iter().any(|port| port.down_since.is_some() && !port.owners.is_empty());
+        let watch = now < self.watchful_until
+            || self.ports.iter().any(|port| port.down_since.is_some() && !port.owners.is_empty());
         [has_work.then_some(0), nap, report, watch.then_some(SWEEP), self.net.arm()]
             .into_iter()
             .flatten()
@@ -318,7 +320,9 @@ impl Transport for Verbs {
     /// A peer that keeps sending is plainly there, and is spared the network lanes' questions.
     fn watch(&mut self, peer: Rank) {
         let connection = self.peers[peer.index()].open();
-        if !connection.is_some_and(|it| std::mem::take(&mut it.inflow.is_heard)) {
+        if connection.is_some_and(|it| std::mem::take(&mut it.inflow.is_heard)) {
+            self.watchful_until = crate::now() + WATCH_TERM;
+        } else {
             self.net.watch(peer);
         }
     }

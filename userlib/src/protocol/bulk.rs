@@ -111,9 +111,6 @@ impl<T: Transport> Engine<T> {
         {
             self.core.chooser.record(Bulk::Copy, len, self.transport.now().saturating_sub(began));
         }
-        if !self.core.recalls.is_empty() {
-            self.recall_loans();
-        }
         self.core.pulls.pop_front().map(|pull| self.pull_piece(pull)).is_some()
     }
 

@@ -95,6 +95,9 @@ impl<T: Transport> Engine<T> {
                 self.core.busy.swap_remove(index);
             }
         }
+        if !self.core.recalls.is_empty() {
+            self.recall_loans();
+        }
         self.transport.flush(how);
         has_moved
     }

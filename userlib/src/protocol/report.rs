@@ -21,7 +21,9 @@ impl Core {
 
     fn describe(&self, op: &Op) -> Option<Operation> {
         let stage = match op.state {
-            State::Done(_) | State::Returning(_) => return None,
+            State::Done(_) => return None,
+            State::Returning(_) if op.mode.is_some() => Stage::Sending,
+            State::Returning(_) => Stage::Receiving,
             State::Posted(slot) => return Some(unmatched(self.posted.pattern(slot))),
             State::Queued => Stage::SendQueued,
             State::Offered | State::Retracting | State::Withdrawn => Stage::SendUnmatched,
