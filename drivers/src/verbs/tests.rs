@@ -13,6 +13,8 @@ use zerocopy::IntoBytes;
 
 const VICTIM: Rank = Rank(1);
 
+type Spoil = fn(&mut Trailer);
+
 #[derive(Default)]
 struct Losses(Vec<Loss>);
 
@@ -75,7 +77,7 @@ fn busy_pair() -> [Verbs; 2] {
 }
 
 /// Posts `body` and a trailer that `spoil` has changed, by a send or into the ring.
-fn post(end: &mut Verbs, body: &[u8], is_write: bool, spoil: fn(&mut Trailer)) {
+fn post(end: &mut Verbs, body: &[u8], is_write: bool, spoil: Spoil) {
     let connection = end.peers[1].open().unwrap();
     let sequence = connection.outflow.posted;
     let mut trailer = Trailer {
@@ -119,7 +121,7 @@ fn assert_cut_off(fault: &str, misbehave: impl FnOnce(&mut Verbs)) {
 #[ignore = "needs RDMA: scripts/test-verbs runs it"]
 fn a_peer_that_sends_nonsense_is_cut_off() {
     let overrun = 9u64.to_le_bytes();
-    let cases: [(_, &[u8], _, fn(&mut Trailer)); 10] = [
+    let cases: [(_, &[u8], _, Spoil); 10] = [
         ("cut short", &[], false, |it| it.len = 60_000.into()),
         ("out of order", &[], false, |it| it.sequence += 1),
         ("out of order", &[], false, |it| it.sequence -= 1),

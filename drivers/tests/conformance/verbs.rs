@@ -164,8 +164,9 @@ fn a_ring_is_closed_for_a_sleep_and_opened_again_for_a_busy_peer() {
 fn order_holds_while_rings_open_and_close_under_traffic_both_ways() {
     let mut bench = ringed_pair();
     let mut rng = fastrand::Rng::with_seed(8);
-    let frame =
-        |number: usize| vec![number as u8; if number % 23 == 0 { 900 } else { number % 40 }];
+    let frame = |number: usize| {
+        vec![number as u8; if number.is_multiple_of(23) { 900 } else { number % 40 }]
+    };
     let mut sent = [0; 2];
     bench.run_until(|bench| {
         for (sent, (end, to)) in sent.iter_mut().zip([(&mut bench.a, B), (&mut bench.b, A)]) {
