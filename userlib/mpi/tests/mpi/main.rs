@@ -1,13 +1,18 @@
 //! The installed library, as C programs and their builders meet it.
 
+mod mpi4py;
+mod mpich;
 mod programs;
 mod tools;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
-const JOB_SECONDS: &str = "170";
+/// Whether every job runs all of mpi4py's tests, which takes many minutes.
+fn is_thorough() -> bool {
+    std::env::var_os("UNISONO_TEST_THOROUGH").is_some()
+}
 
 /// A path from this crate's directory.
 fn source(path: &str) -> PathBuf {
@@ -26,6 +31,12 @@ static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
     let built = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned();
     // `cargo test` builds no C library, and the launcher only for the whole workspace.
     let mut build = Command::new(env!("CARGO"));
+    // Build scripts watch these, so the copies that this test was given would make them run again.
+    for (name, _) in std::env::vars().filter(|(name, _)| {
+        name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") || name == "OUT_DIR"
+    }) {
+        build.env_remove(name);
+    }
     build.args(["build", "--locked", "-p", "unisono-mpi"]);
     if !built.join("unisono").exists() {
         build.args(["-p", "unisono-daemon"]);
@@ -39,7 +50,10 @@ static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
 /// `program`, with a time limit and an environment that leads to no other library or daemon.
 fn limited(program: impl AsRef<Path>) -> Command {
     let mut command = Command::new("timeout");
-    command.args(["--kill-after=5", JOB_SECONDS]).arg(program.as_ref()).stdin(Stdio::null());
+    command
+        .args(["--kill-after=5", if is_thorough() { "1800" } else { "300" }])
+        .arg(program.as_ref())
+        .stdin(Stdio::null());
     command.env("UNISONO_DAEMON", "off").env_remove("LD_LIBRARY_PATH");
     command
 }
@@ -53,6 +67,35 @@ fn mpiexec(flags: &str) -> Command {
     let mut command = tool("mpiexec");
     command.args(flags.split_whitespace());
     command
+}
+
+/// `mpiexec`, with a test host for each rank.
+fn among_hosts(ranks: usize) -> Command {
+    let hosts: Vec<_> = (1..=ranks).map(|host| format!("h{host}")).collect();
+    let launch =
+        format!(r#"exec "$0" -n {ranks} -host {} --rsh "$UNISONO_TEST_RSH" "$@""#, hosts.join(","));
+    let mut command = limited(source("../../scripts/with-hosts"));
+    command.args([&ranks.to_string(), "sh", "-c", &launch]).arg(PREFIX.join("bin/mpiexec"));
+    command
+}
+
+/// Whether a test has what it `needs`. If not, it is skipped, which CI does not allow.
+fn is_able(needs: &str, has_it: bool) -> bool {
+    assert!(has_it || std::env::var_os("CI").is_none(), "CI must provide {needs}");
+    if !has_it {
+        // Past the test harness, which would swallow it.
+        let _ = rustix::io::write(
+            std::io::stderr(),
+            format!("skipped a test: it needs {needs}\n").as_bytes(),
+        );
+    }
+    has_it
+}
+
+/// Where MPICH and mpi4py are.
+fn references() -> Option<PathBuf> {
+    Some(scratch("references"))
+        .filter(|it| is_able("scripts/mpi-references", it.join("mpi4py").exists()))
 }
 
 fn lossy(bytes: &[u8]) -> String {
