@@ -1,6 +1,6 @@
 //! Showing progress and results: tables, JSON lines, and a plot.
 
-use crate::compare::UNISONO;
+use crate::compare::{UNISONO, UNISONO_MPI};
 use crate::summary::{FLOOR, Figures, Group};
 use crate::task::{Case, Work, show_size};
 use anyhow::{Context, Result};
@@ -67,6 +67,8 @@ fn of<'a>(row: &'a [Figures], library: &str) -> Option<&'a Figures> {
 fn label(case: Case) -> [String; 2] {
     let size = if case.work == Work::Matching {
         format!("{} posted", case.size)
+    } else if case.work == Work::Threads {
+        format!("{} threads", case.size)
     } else {
         show_size(case.size)
     };
@@ -98,7 +100,7 @@ fn json_line(
         for (name, fraction) in [("p99_ns", 0.99), ("p999_ns", 0.999), ("max_ns", 1.0)] {
             line[name] = figures.quantile(fraction).into();
         }
-    } else if !matches!(case.work, Work::Matching | Work::Startup) {
+    } else if !matches!(case.work, Work::Matching | Work::Startup | Work::Threads) {
         line["messages_per_s"] = (1e9 / median).round().into();
         line["bytes_per_s"] = (1e9 * case.size as f64 / median).round().into();
     }
@@ -215,8 +217,9 @@ impl Output {
 
 /// Unisono's driver, and the table. "Gain" is the best peer's time over Unisono's.
 fn comparison(group: &Group) -> Option<(&str, Table)> {
+    let ours = |row| of(row, UNISONO).or(of(row, UNISONO_MPI));
     let rows: Vec<_> =
-        group.rows.iter().filter_map(|(&case, row)| Some((case, row, of(row, UNISONO)?))).collect();
+        group.rows.iter().filter_map(|(&case, row)| Some((case, row, ours(row)?))).collect();
     let driver = rows.first()?.2.driver.as_deref().unwrap_or("its default driver");
     let mut libraries: Vec<&str> = Vec::new();
     let mut fullest_first: Vec<_> = rows.iter().map(|(_, row, _)| *row).collect();

@@ -34,6 +34,16 @@ pub enum Work {
     Matching,
     /// A whole job that trades one message, from the command to its exit
     Startup,
+    /// In MPI, half of a round trip of every other 8 bytes of a buffer
+    Column,
+    /// In MPI, half of a round trip of every other 256 bytes of a buffer
+    Strided,
+    /// In MPI, `latency` under MPI_THREAD_MULTIPLE
+    Locked,
+    /// In MPI, one message of 8-byte round trips that SIZE threads of each rank make at once
+    Threads,
+    /// Half of a round trip through mpi4py
+    Python,
 }
 
 impl fmt::Display for Work {
@@ -46,6 +56,11 @@ impl Work {
     /// Whether each message is timed, which gives percentiles.
     pub fn is_round_trip(self) -> bool {
         matches!(self, Self::Latency | Self::First | Self::Paced | Self::Beside | Self::Handover)
+            || self.is_mpi_only() && self != Self::Threads
+    }
+
+    pub fn is_mpi_only(self) -> bool {
+        matches!(self, Self::Column | Self::Strided | Self::Locked | Self::Threads | Self::Python)
     }
 }
 
@@ -65,7 +80,9 @@ impl Case {
             Work::First | Work::Startup => 1,
             Work::Beside => 200,
             Work::Paced => 250,
-            Work::Latency => by_size(most),
+            Work::Latency | Work::Locked | Work::Python => by_size(most),
+            Work::Column | Work::Strided => (by_size(most) / 4).max(3),
+            Work::Threads => 200,
             Work::Stream => by_size(10 * most),
             Work::Window => by_size(10 * most).next_multiple_of(WINDOW),
             Work::Handover if is_networked => by_size(most),

@@ -1,5 +1,6 @@
 //! Finding the libraries to compare, and the command that runs each with its best settings.
 
+use super::mpi_only::{unisono_mpi, with_jobs_apart};
 use crate::task::Work;
 use anyhow::{Context, Result, ensure};
 use std::path::{Path, PathBuf};
@@ -12,7 +13,7 @@ const VARIANTS: [(&str, &str); 3] = [
     ("Unisono, udp", "--driver udp"),
     ("Unisono, tcp, seal off", "--driver tcp --seal off"),
 ];
-const MPI_SOURCE: &str = include_str!("mpi.c");
+pub const MPI_SOURCE: &str = include_str!("mpi.c");
 
 /// Where the two ranks run.
 pub struct Stage {
@@ -22,6 +23,7 @@ pub struct Stage {
     pub scratch: tempfile::TempDir,
 }
 
+#[derive(Clone)]
 pub struct Contender {
     pub name: String,
     /// The command, up to its tasks.
@@ -34,7 +36,7 @@ fn words(text: &str) -> Vec<String> {
     text.split_whitespace().map(Into::into).collect()
 }
 
-fn text(path: impl AsRef<Path>) -> String {
+pub fn text(path: impl AsRef<Path>) -> String {
     path.as_ref().display().to_string()
 }
 
@@ -53,6 +55,10 @@ pub fn find(stage: &Stage, mut skip: impl FnMut(&Path, anyhow::Error)) -> Result
         contenders.push(launched(stage, name, &bench, flags, "samples")?);
     }
     let peers = peers_directory().unwrap_or_default();
+    match unisono_mpi(stage, &peers) {
+        Ok(found) => contenders.extend(found),
+        Err(error) => skip(&bench, error),
+    }
     let iceoryx2 = peers.join("iceoryx2/bin/unisono-bench");
     if iceoryx2.is_file() && stage.rsh.is_none() {
         let contender = launched(stage, "iceoryx2", &iceoryx2, "", "iceoryx2")?;
@@ -72,7 +78,12 @@ pub fn find(stage: &Stage, mut skip: impl FnMut(&Path, anyhow::Error)) -> Result
         if !seen.contains(&real) {
             seen.push(real);
             match mpi(stage, &bin, index, index < installed.len()) {
-                Ok(found) => contenders.extend(found),
+                Ok(found) => {
+                    let (mpi4py, lib) = (peers.join("mpi4py/native"), bin.with_file_name("lib"));
+                    for way in found {
+                        contenders.extend(with_jobs_apart(way, stage, &mpi4py, &lib)?);
+                    }
+                }
                 Err(error) => skip(&bin, error),
             }
         }
@@ -81,7 +92,7 @@ pub fn find(stage: &Stage, mut skip: impl FnMut(&Path, anyhow::Error)) -> Result
 }
 
 /// A contender that `unisono run` starts.
-fn launched(
+pub fn launched(
     stage: &Stage,
     name: &str,
     program: &Path,
@@ -95,10 +106,15 @@ fn launched(
     command.extend(words(&format!("run -q -n 2 --bind {first},{second} {settings}")));
     command.extend(stage.rsh.iter().flat_map(|rsh| words(&format!("--hosts h1,h2 --rsh {rsh}"))));
     command.extend([text(program), subcommand.into()]);
-    Ok(Contender { name: name.into(), words: command, environment: Vec::new(), does: |_| true })
+    Ok(Contender {
+        name: name.into(),
+        words: command,
+        environment: Vec::new(),
+        does: |work| !work.is_mpi_only(),
+    })
 }
 
-fn output_of(command: &mut Command) -> Result<String> {
+pub fn output_of(command: &mut Command) -> Result<String> {
     let output =
         command.output().with_context(|| format!("running {}", command.get_program().display()))?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
@@ -118,7 +134,7 @@ fn mpi(stage: &Stage, bin: &Path, index: usize, is_ours: bool) -> Result<Vec<Con
     std::fs::write(&source, MPI_SOURCE)?;
     // The packaged wrappers ask for compilers of their own.
     let mut compile = if is_ours { Command::new("cc") } else { Command::new(bin.join("mpicc")) };
-    compile.arg("-O2").arg(&source).arg("-o").arg(&program);
+    compile.args(["-O2", "-pthread"]).arg(&source).arg("-o").arg(&program);
     if is_ours {
         compile.args([
             format!("-I{}", text(prefix.join("include"))),

@@ -1,8 +1,10 @@
 //! `compare`: the same work on Unisono and on each peer, taking turns.
 
 mod contenders;
+mod mpi_only;
 
 pub use contenders::UNISONO;
+pub use mpi_only::UNISONO_MPI;
 
 use crate::report::{self, Output};
 use crate::summary::{self, Entry};
@@ -59,6 +61,9 @@ impl Options {
             (Work::First | Work::Paced | Work::Window, _) => &[8],
             (Work::Beside, _) => &[16 * M],
             (Work::Startup, _) => &[0],
+            (Work::Column | Work::Strided, _) => &[K, 64 * K, M],
+            (Work::Locked | Work::Python, _) => &[8],
+            (Work::Threads, _) => &[2, 4],
             (Work::Handover, false) => &[4 * K, 64 * M],
             (Work::Matching, false) => &[1, 10_000],
             (Work::Handover | Work::Matching, true) => &[],

@@ -6,6 +6,7 @@
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <mpi.h>
+#include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdint.h>
@@ -220,16 +221,64 @@ static float matching(size_t posted, size_t count) {
     return mean;
 }
 
+/* Every other `run` bytes of the buffers. Only each message's ends are written and checked. */
+static void strided_round_trips(size_t size, size_t run, size_t count, float *times) {
+    MPI_Datatype type;
+    size_t runs = size > run ? size / run : 1, last = 2 * run * runs - run - 1;
+    MPI_Type_vector(runs, run, 2 * run, MPI_BYTE, &type);
+    MPI_Type_commit(&type);
+    for (size_t round = 0, warm = count / 4 + 1; round < warm + count; round++) {
+        uint64_t start = now();
+        outgoing[0] = outgoing[last] = round;
+        if (rank == 0) MPI_Send(outgoing, 1, type, other, 1, MPI_COMM_WORLD);
+        MPI_Recv(incoming, 1, type, other, 1, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        if (rank == 1) MPI_Send(outgoing, 1, type, other, 1, MPI_COMM_WORLD);
+        require(incoming[0] == outgoing[0] && incoming[last] == outgoing[0], "a payload arrived damaged");
+        if (round >= warm) times[round - warm] = (now() - start) / 2.0f;
+    }
+    MPI_Type_free(&type);
+}
+
+struct talker { pthread_t thread; int tag; size_t count; };
+
+static void *talk(void *argument) {
+    const struct talker *talker = argument;
+    for (uint64_t round = 0, heard; round < talker->count; round++) {
+        if (rank == 0) MPI_Send(&round, 8, MPI_BYTE, other, talker->tag, MPI_COMM_WORLD);
+        MPI_Recv(&heard, 8, MPI_BYTE, other, talker->tag, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        if (rank == 1) MPI_Send(&round, 8, MPI_BYTE, other, talker->tag, MPI_COMM_WORLD);
+        require(heard == round, "a payload arrived damaged");
+    }
+    return NULL;
+}
+
+static float threads(size_t number, size_t count) {
+    struct talker *talkers = calloc(number, sizeof *talkers);
+    uint64_t start = now();
+    for (size_t i = 0; i < number; i++) {
+        talkers[i] = (struct talker){.tag = i, .count = count};
+        require(pthread_create(&talkers[i].thread, NULL, talk, &talkers[i]) == 0, "cannot start a thread");
+    }
+    for (size_t i = 0; i < number; i++) pthread_join(talkers[i].thread, NULL);
+    free(talkers);
+    return (float)(now() - start) / (2 * number * count);
+}
+
 static int is(const struct task *task, const char *work) { return strcmp(task->work, work) == 0; }
 
 static void measure(struct task *task) {
     size_t size = task->size, count = task->count, step = count < WINDOW ? count : WINDOW;
-    task->timed = is(task, "paced") || is(task, "latency") || is(task, "beside") ? count : 1;
-    if (is(task, "first")) {
+    task->timed = is(task, "paced") || is(task, "beside") ? count : 1;
+    if (is(task, "column") || is(task, "strided")) {
+        strided_round_trips(size, is(task, "column") ? 8 : 256, task->timed = count, task->times);
+    } else if (is(task, "threads")) {
+        task->times[0] = threads(size ? size : 1, count);
+    } else if (is(task, "first")) {
         lone_round_trips(size, 1, 0, task->times);
     } else if (is(task, "paced")) {
         lone_round_trips(size, count, PACE_NS, task->times);
-    } else if (is(task, "latency")) {
+    } else if (is(task, "latency") || is(task, "locked")) {
+        task->timed = count;
         round_trips(size, count / 4 + 1, task->times);
         round_trips(size, count, task->times);
     } else if (is(task, "beside")) {
@@ -258,7 +307,9 @@ static unsigned char *touched(size_t bytes) {
 }
 
 int main(int argc, char **argv) {
-    MPI_Init(&argc, &argv);
+    int is_threaded = strncmp(argv[3], "locked", 6) == 0 || strncmp(argv[3], "threads", 7) == 0, level;
+    MPI_Init_thread(&argc, &argv, is_threaded ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &level);
+    require(!is_threaded || level == MPI_THREAD_MULTIPLE, "this MPI has no MPI_THREAD_MULTIPLE");
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     other = 1 - rank;
     /* Test hosts share their CPUs, which an MPI's own binding cannot know. */
@@ -280,6 +331,7 @@ int main(int argc, char **argv) {
         require(task->size <= INT32_MAX, "MPI_Send takes no more than 2 GiB");
         task->times = (float *)touched(task->count * sizeof(float));
         size_t need = is(task, "window") ? (task->size + 1) * WINDOW : task->size + BULK_AT;
+        if (is(task, "column") || is(task, "strided")) need *= 2;
         if (need > largest) largest = need;
     }
     outgoing = touched(largest);

@@ -50,6 +50,7 @@ impl Recorder {
 fn floor_of(task: Task) -> Option<Task> {
     match task.case.work {
         Work::First | Work::Beside | Work::Matching | Work::Startup => None,
+        work if work.is_mpi_only() => None,
         Work::Handover => Some(Task { case: Case { size: 0, ..task.case }, ..task }),
         _ => Some(task),
     }

@@ -77,7 +77,14 @@ pub fn time(pair: &mut impl Pair, Task { case, count }: Task) -> Result<Vec<f32>
             round_trips(pair, case.size, count / 4 + 1)?;
             round_trips(pair, case.size, count)
         }
-        Work::Beside | Work::Matching | Work::Startup => {
+        Work::Beside
+        | Work::Matching
+        | Work::Startup
+        | Work::Column
+        | Work::Strided
+        | Work::Locked
+        | Work::Threads
+        | Work::Python => {
             bail!("{} is not timed on a pair", case.work)
         }
         Work::Stream | Work::Window => {
