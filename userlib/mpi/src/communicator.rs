@@ -140,11 +140,16 @@ impl Communicator {
         self.tags_used.replace(self.tags_used.get() + 1)
     }
 
+    #[inline(always)]
+    pub fn find_route(&self, rank: c_int) -> Option<Route> {
+        self.routes.get(rank as usize).map(Cell::get)
+    }
+
     /// The way to the peer `rank`, or `None` for `MPI_PROC_NULL`.
     #[inline(always)]
     pub fn route(&self, rank: c_int) -> Result<Option<Route>> {
-        match self.routes.get(rank as usize) {
-            Some(route) => Ok(Some(route.get())),
+        match self.find_route(rank) {
+            Some(route) => Ok(Some(route)),
             None if rank == abi::PROC_NULL => Ok(None),
             None => self.peers().check(rank).map(|_| None),
         }

@@ -78,11 +78,16 @@ impl<H: Handle, T> Table<H, T> {
 
     #[inline]
     pub fn insert(&mut self, object: T) -> Result<H> {
-        self.make_room()?;
+        self.make_room().map(|()| self.fill(|| object))
+    }
+
+    /// Inserts after [`make_room`](Self::make_room). The object is made in place, which spares a copy.
+    #[inline(always)]
+    pub fn fill(&mut self, make: impl FnOnce() -> T) -> H {
         let slot = &mut self.slots[self.vacant.pop().expect("room was made") as usize];
-        // The slot is vacant, so there is nothing to drop.
-        std::mem::forget(slot.object.replace(object));
-        Ok(H::from_bits(slot.handle))
+        // SAFETY: the place is a field, and holds nothing that must be dropped.
+        unsafe { (&raw mut slot.object).write(Some(make())) };
+        H::from_bits(slot.handle)
     }
 
     #[inline(always)]
@@ -116,11 +121,17 @@ impl<H: Handle, T> Table<H, T> {
     #[inline]
     pub fn remove(&mut self, handle: H) -> Result<T> {
         self.get_freeable(handle)?;
+        Ok(self.vacate(handle).take().expect("it was just found"))
+    }
+
+    /// Ends a live handle. The caller must empty the place that this returns.
+    #[inline(always)]
+    pub fn vacate(&mut self, handle: H) -> &mut Option<T> {
         let (bits, index) = (handle.bits(), handle.bits() & INDEX_MASK);
         self.vacant.push(index as u32);
         let slot = &mut self.slots[index];
         slot.handle = bits & !GENERATION_MASK | (bits + (1 << INDEX_BITS)) & GENERATION_MASK;
-        Ok(slot.object.take().expect("it was just found"))
+        &mut slot.object
     }
 }
 

@@ -70,9 +70,46 @@ pub fn is_done(handle: abi::Request, watch: &Watch<'_>) -> Option<bool> {
     }
 }
 
-/// Waits until its work is done, if it has any.
+/// Waits for a request, and ends it.
 #[inline(always)]
-pub fn wait(handle: abi::Request) {
+pub fn complete(handle: &Cell<abi::Request>, out: StatusOut<'_>) -> Result {
+    if handle.get() == DONE {
+        set_empty(out);
+    } else if complete_receive(handle.get(), out).is_none() {
+        return complete_generally(handle, out);
+    }
+    handle.set(abi::REQUEST_NULL);
+    Ok(())
+}
+
+/// The commonest case, a receive that succeeds, without moving the request out of its table.
+#[inline(always)]
+fn complete_receive(handle: abi::Request, out: StatusOut<'_>) -> Option<()> {
+    let mut requests = mpi().requests.borrow_mut();
+    let Request { work: Some(Work::Receive(transfer, None)), plan: None, comm: Some(comm) } =
+        requests.find(handle)?
+    else {
+        return None;
+    };
+    // SAFETY: the transfer is forgotten below.
+    let message = unsafe { mpi().raw().try_finish(transfer, threads::patience()?) }?;
+    out.set(|| comm.status(message));
+    let place = requests.vacate(handle);
+    let comm = place.as_mut().and_then(|request| request.comm.take());
+    // Nothing is left in it to drop.
+    std::mem::forget(place.take());
+    drop((requests, comm));
+    Some(())
+}
+
+#[inline(never)]
+fn complete_generally(handle: &Cell<abi::Request>, out: StatusOut<'_>) -> Result {
+    wait(handle.get());
+    end(handle, out)
+}
+
+/// Waits until its work is done, if it has any.
+fn wait(handle: abi::Request) {
     let requests = mpi().requests.borrow();
     let work = requests.find(handle).and_then(|request| request.work.as_ref());
     if work.is_some_and(|work| !work.wait_alone()) {
@@ -82,7 +119,6 @@ pub fn wait(handle: abi::Request) {
 }
 
 /// Ends a request that is not pending. It becomes null, or inactive if it is persistent.
-#[inline(always)]
 pub fn end(handle: &Cell<abi::Request>, out: StatusOut<'_>) -> Result {
     if matches!(handle.get(), DONE | abi::REQUEST_NULL) {
         handle.set(abi::REQUEST_NULL);

@@ -93,7 +93,7 @@ impl Topology {
     }
 }
 
-/// `count` falling factors of `product`: the first as small as can be, then the second, and so on.
+/// `count` falling factors of `product`: with the least spread, and then the smallest first.
 pub fn balanced_factors(product: c_int, count: usize) -> Option<Vec<c_int>> {
     fn search(divisors: &[c_int], product: c_int, count: usize) -> Option<Vec<c_int>> {
         if product == 1 || count == 0 {
@@ -101,11 +101,12 @@ pub fn balanced_factors(product: c_int, count: usize) -> Option<Vec<c_int>> {
         }
         let reaches =
             |first: c_int| first.checked_pow(count.min(32) as u32).is_none_or(|it| it >= product);
-        let mut firsts =
+        let firsts =
             divisors.iter().enumerate().filter(|&(_, &it)| product % it == 0 && reaches(it));
-        firsts.find_map(|(at, &first)| {
+        let choices = firsts.filter_map(|(at, &first)| {
             Some([vec![first], search(&divisors[..=at], product / first, count - 1)?].concat())
-        })
+        });
+        choices.min_by_key(|factors| factors[0] - factors[count - 1])
     }
     let small = (1..=product.isqrt()).filter(|divisor| product % divisor == 0);
     let mut divisors: Vec<_> = small.flat_map(|divisor| [divisor, product / divisor]).collect();
@@ -120,9 +121,16 @@ mod tests {
 
     #[test]
     fn factors_are_as_even_as_can_be() {
-        for expected in
-            [&[9, 8][..], &[7, 1, 1], &[3, 2, 2], &[1, 1], &[], &[c_int::MAX, 1], &[5, 4, 3, 3]]
-        {
+        for expected in [
+            &[9, 8][..],
+            &[7, 1, 1],
+            &[3, 2, 2],
+            &[1, 1],
+            &[],
+            &[c_int::MAX, 1],
+            &[5, 4, 3, 3],
+            &[21, 16, 15],
+        ] {
             let product = expected.iter().product();
             assert_eq!(balanced_factors(product, expected.len()).unwrap(), expected);
         }

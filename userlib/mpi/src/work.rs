@@ -21,8 +21,8 @@ pub enum Work {
     /// It has succeeded, and has nothing to report.
     Done,
     Send(Transfer, #[expect(dead_code)] Keep),
-    Receive(Transfer, #[expect(dead_code)] Keep),
-    Group(Pending<'static>),
+    Receive(Transfer, Keep),
+    Group(Box<Pending<'static>>),
     /// It has ended, with this status and result.
     Ended(Box<(abi::Status, Result)>),
     Compound(Box<Compound>),

@@ -75,6 +75,12 @@ impl Watch<'_> {
 }
 
 impl Raw<'_> {
+    /// Sends `bytes` if they are few and can leave at once. Returns whether it did.
+    #[inline(always)]
+    pub fn try_send(self, to: Rank, label: Label, bytes: &[u8]) -> bool {
+        self.0.visit().try_send_short(Key::new(to, label), bytes)
+    }
+
     /// Starts a send. Returns `None` if it has already left.
     ///
     /// # Safety
@@ -198,11 +204,24 @@ impl Raw<'_> {
     #[inline(always)]
     pub fn finish(self, transfer: Transfer) -> Result<Status> {
         let mut visit = self.0.visit();
-        let capacity = visit.core.capacity_of(transfer.0);
-        match visit.core.collect(transfer.0) {
-            Ok(message) if message.bytes > capacity => Err(Error::TooLong { message, capacity }),
-            result => result,
+        if let Some(message) = visit.core.collect_whole(transfer.0) {
+            return Ok(message);
         }
+        let capacity = visit.core.capacity_of(transfer.0);
+        Err(Error::TooLong { message: visit.core.collect(transfer.0)?, capacity })
+    }
+
+    /// Waits for a transfer, and finishes it if it is then done without any error.
+    ///
+    /// # Safety
+    /// If so, the transfer must not be used again.
+    #[inline(always)]
+    pub unsafe fn try_finish(self, transfer: &Transfer, patience: Patience) -> Option<Status> {
+        let mut visit = self.0.visit();
+        if !visit.core.is_done(transfer.0) {
+            visit.await_op(transfer.0, patience);
+        }
+        visit.core.collect_whole(transfer.0)
     }
 
     /// Like [`Endpoint::cancel`].

@@ -201,7 +201,7 @@ pub struct Op {
 
 impl Op {
     #[inline]
-    pub fn new(state: State, key: Key, region: Region, mode: Option<Mode>) -> Self {
+    pub const fn new(state: State, key: Key, region: Region, mode: Option<Mode>) -> Self {
         Self {
             state,
             key,
@@ -251,9 +251,10 @@ impl Core {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn release(&mut self, id: OpId) {
-        let scope = self.ops.remove(id as usize).scope;
+        let scope = self.op(id).scope;
+        self.ops.try_remove(id as usize);
         if scope != 0 {
             self.scopes[scope as usize - 1] -= 1;
         }
@@ -278,12 +279,33 @@ impl Core {
         self.blocks.remove(&id)
     }
 
-    /// The result of an operation that is done, which ends it.
-    #[inline]
-    pub fn collect(&mut self, id: OpId) -> Result<Status> {
+    #[inline(always)]
+    fn status_of(&self, op: &Op) -> Status {
+        if op.mode.is_some() { Key { peer: self.rank, ..op.key } } else { op.key }.status(op.len)
+    }
+
+    /// Ends an operation if it has succeeded, and was not cut short.
+    #[inline(always)]
+    pub fn collect_whole(&mut self, id: OpId) -> Option<Status> {
         let op = &self.ops[id as usize];
-        let key = if op.mode.is_some() { Key { peer: self.rank, ..op.key } } else { op.key };
-        let status = key.status(op.len);
+        if op.state != State::Done(Outcome::Success) || op.len > op.region.len {
+            return None;
+        }
+        let status = self.status_of(op);
+        self.release(id);
+        Some(status)
+    }
+
+    /// The result of an operation that is done, which ends it.
+    #[inline(always)]
+    pub fn collect(&mut self, id: OpId) -> Result<Status> {
+        self.collect_whole(id).map_or_else(|| self.collect_rest(id), Ok)
+    }
+
+    #[cold]
+    fn collect_rest(&mut self, id: OpId) -> Result<Status> {
+        let op = &self.ops[id as usize];
+        let status = self.status_of(op);
         let result = match op.state {
             State::Done(Outcome::Success) => Ok(status),
             _ => Err(self.error_of(op, status)),

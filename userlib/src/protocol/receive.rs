@@ -10,8 +10,8 @@ use super::{Core, Engine};
 use crate::Status;
 use crate::matching::{Key, Pattern, Slot};
 use unisono_drivers::{Flush, Sink, Transport};
-use unisono_uapi::Rank;
 use unisono_uapi::frame::{Envelope, Kind, Lead, credit_for};
+use unisono_uapi::{Context, Rank, Tag};
 use zerocopy::{FromBytes, IntoBytes};
 
 /// What [`Engine::catch`] found.
@@ -95,7 +95,7 @@ impl<T: Transport> Engine<T> {
     ///
     /// # Safety
     /// As for [`start_receive`](Self::start_receive).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post(&mut self, id: OpId, pattern: Pattern) {
         let core = &mut self.core;
         match core.find(pattern) {
@@ -148,14 +148,24 @@ impl Core {
         self.unexpected.find(pattern)
     }
 
-    #[inline]
+    #[inline(always)]
     fn add_receive(&mut self, region: Region) -> OpId {
-        let key = Key { tag: 0.into(), context: 0.into(), peer: self.rank };
-        self.ops.insert(Op::new(State::Assembling, key, region, None)) as OpId
+        // The slab copies its entry from the stack, and such a copy stalls on fields that were only
+        // just stored. So it gets a constant, and the fields are set in place.
+        const BLANK: Op = Op::new(
+            State::Assembling,
+            Key { tag: Tag(0), context: Context(0), peer: Rank(0) },
+            Region::NOTHING,
+            None,
+        );
+        let id = self.ops.insert(BLANK) as OpId;
+        let op = &mut self.ops[id as usize];
+        (op.key.peer, op.region, op.len) = (self.rank, region, region.len);
+        id
     }
 
     /// Adds a receive that takes a message of any length, and keeps what fits.
-    #[inline]
+    #[inline(always)]
     pub fn add_truncating_receive(&mut self, region: Region, layout: LayoutRef) -> OpId {
         let id = self.add_receive(region);
         let op = self.op(id);

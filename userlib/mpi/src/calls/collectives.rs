@@ -32,13 +32,10 @@ fn rooted_legs(
     })
 }
 
-#[inline(always)]
 pub fn barrier(comm: Comm, form: Form<'_>) -> Result {
-    form.launch(
-        comm,
-        #[inline(always)]
-        |channel| channel.call(Flat::nothing(), Flat::nothing(), |_, _| Call::barrier()),
-    )
+    form.launch(comm, |channel| {
+        channel.call(Flat::nothing(), Flat::nothing(), |_, _| Call::barrier())
+    })
 }
 
 #[inline(always)]

@@ -67,23 +67,14 @@ fn report_each<'a>(
 
 #[inline(always)]
 pub fn wait(place: &Place, status: StatusOut<'_>) -> Result {
-    request::wait(place.get());
     mpi().raw().flush();
-    end(place, status)
+    request::complete(place, status)
 }
 
 pub fn waitall(len: Count, requests: Array<abi::Request>, statuses: Statuses) -> Result {
     let (places, _) = checked(len, requests)?;
     mpi().raw().flush();
-    report_each(
-        places.iter(),
-        statuses,
-        #[inline(always)]
-        |place: &Place, status: StatusOut<'_>| {
-            request::wait(place.get());
-            end(place, status)
-        },
-    )
+    report_each(places.iter(), statuses, request::complete)
 }
 
 fn one(place: &Place, flag: Flag<'_>, status: StatusOut<'_>, report: impl Report) -> Result {

@@ -12,6 +12,7 @@ mod extensions;
 mod groups;
 mod info;
 mod pack;
+mod quick;
 mod receive;
 mod reductions;
 mod send;
@@ -22,7 +23,7 @@ mod types;
 
 pub use self::{
     arrays::*, attributes::*, collectives::*, communicators::*, completion::*, constructors::*,
-    environment::*, errors::*, extensions::*, groups::*, info::*, pack::*, receive::*,
+    environment::*, errors::*, extensions::*, groups::*, info::*, pack::*, quick::*, receive::*,
     reductions::*, send::*, status::*, topology::*, type_constructors::*, types::*,
 };
 

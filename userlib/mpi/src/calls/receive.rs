@@ -2,10 +2,11 @@
 
 use super::prelude::*;
 use super::send::{Destination, start_send};
+use crate::buffer::Unchecked;
 use crate::request::{issue, prepare};
 use crate::threads;
 use unisono::raw::Mode;
-use unisono::{Error, Filter, Source};
+use unisono::{Filter, Source};
 
 /// What a receive accepts, unless it is from `MPI_PROC_NULL`.
 pub type Selection = Option<(Source, Filter)>;
@@ -28,41 +29,17 @@ fn await_receive(work: Work, comm: &Comm, status: StatusOut<'_>) -> Result {
     work.conclude(Some(comm), status).map_err(|failure| failure.on(Some(comm)))
 }
 
-#[inline(always)]
 pub fn recv(buffer: Buffer, rank: c_int, tag: c_int, comm: Comm, status: StatusOut<'_>) -> Result {
-    let (from, memory) = (comm.selection(rank, tag)?, buffer.memory());
-    if let (Some((source, filter)), None, Some(patience)) =
-        (from, memory.layout, threads::patience())
-    {
-        // SAFETY: the program lends its buffer for the call.
-        let room = unsafe { std::slice::from_raw_parts_mut(memory.start, memory.len) };
-        match mpi().raw().recv(source, filter, room, patience) {
-            Ok(message) => {
-                status.set(|| comm.status(message));
-                return Ok(());
-            }
-            // Any message is still queued, for a receive that can be posted and can truncate.
-            Err(Error::TimedOut | Error::TooLong { .. }) => {}
-            Err(error) => return Err(error.into()),
-        }
-    }
-    recv_by_request(&buffer, from, &comm, status)
+    recv_by_request(&buffer, comm.selection(rank, tag)?, &comm, status)
 }
 
-#[inline(never)]
 fn recv_by_request(buffer: &Buffer, from: Selection, comm: &Comm, status: StatusOut<'_>) -> Result {
     await_receive(start_receive(buffer, from)?, comm, status)
 }
 
-#[inline(always)]
 pub fn irecv(buffer: Buffer, rank: c_int, tag: c_int, comm: Comm, out: RequestOut<'_>) -> Result {
     let from = comm.selection(rank, tag)?;
-    issue(
-        out,
-        Some(&comm),
-        #[inline(always)]
-        || start_receive(&buffer, from),
-    )
+    issue(out, Some(&comm), || start_receive(&buffer, from))
 }
 
 pub fn recv_init(
@@ -103,15 +80,16 @@ pub fn sendrecv(
     outgoing: Buffer,
     destination: c_int,
     send_tag: c_int,
-    incoming: Buffer,
+    room: Unchecked,
     source: c_int,
     tag: c_int,
     comm: Comm,
     status: StatusOut<'_>,
 ) -> Result {
     let (to, from) = (comm.destination(destination, send_tag)?, comm.selection(source, tag)?);
+    let incoming = room.check()?;
     match start_send(&outgoing, to, Mode::Standard)? {
-        Work::Done => recv(incoming, source, tag, comm, status),
+        Work::Done => super::quick_recv(room, source, tag, comm.handle.get(), status),
         sending => recv_by_request(&incoming, from, &comm, status).and(sending.complete()),
     }
 }

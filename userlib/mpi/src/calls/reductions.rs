@@ -72,7 +72,6 @@ fn across(
 }
 
 /// Within one group: `apart` or `in_place` makes the call. `usage` is that of a separate output.
-#[inline(always)]
 fn within(
     (comm, form): (Comm, Form<'_>),
     (reduction, count): (Reduction, usize),
@@ -89,18 +88,14 @@ fn within(
     };
     let output = Blocks::Whole(reduction.operands(output, count)?);
     let (operator, usage) = (reduction.operator, if is_in_place { Usage::Read } else { usage });
-    form.launch(
-        comm,
-        #[inline(always)]
-        move |channel| {
-            channel.call(input.flat(Usage::Read)?, output.flat(usage)?, |input, output| {
-                match is_in_place {
-                    true => in_place(&operator, output.bytes_mut()),
-                    false => apart(&operator, input.bytes(), output.bytes_mut()),
-                }
-            })
-        },
-    )
+    form.launch(comm, move |channel| {
+        channel.call(input.flat(Usage::Read)?, output.flat(usage)?, |input, output| {
+            match is_in_place {
+                true => in_place(&operator, output.bytes_mut()),
+                false => apart(&operator, input.bytes(), output.bytes_mut()),
+            }
+        })
+    })
 }
 
 #[expect(clippy::too_many_arguments)]
@@ -164,8 +159,7 @@ fn across_all(
 /// between two groups.
 macro_rules! symmetric {
     ($($name:ident: $apart:ident, $in_place:ident, $usage:ident, $may_cross:literal;)*) => {$(
-        #[inline(always)]
-        pub fn $name(
+pub fn $name(
             input: Address,
             output: Address,
             Count(count): Count,
@@ -183,8 +177,8 @@ macro_rules! symmetric {
                 (comm, form),
                 operands,
                 (input, output, Usage::$usage),
-                #[inline(always)] |op, input, output| Call::$apart(op, input, output),
-                #[inline(always)] |op, data| Call::$in_place(op, data),
+|op, input, output| Call::$apart(op, input, output),
+|op, data| Call::$in_place(op, data),
             )
         }
     )*};

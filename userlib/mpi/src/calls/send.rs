@@ -29,7 +29,6 @@ fn start_buffered(buffer: &Buffer, to: Destination, comm: &Communicator) -> Resu
 /// Defines a mode's three forms by how it starts. `$standard` is what a standard send would be.
 macro_rules! send_modes {
     ($($blocking:ident, $immediate:ident, $persistent:ident: |$buffer:ident, $to:ident, $comm:pat_param, $standard:pat_param| $start:expr;)*) => {$(
-        #[inline(always)]
         pub fn $blocking($buffer: Buffer, rank: c_int, tag: c_int, comm: Comm) -> Result {
             let ($to, $comm, $standard) = (comm.destination(rank, tag)?, &comm, Mode::Blocking);
             match $start? {
@@ -38,10 +37,9 @@ macro_rules! send_modes {
             }
         }
 
-        #[inline(always)]
         pub fn $immediate($buffer: Buffer, rank: c_int, tag: c_int, comm: Comm, out: RequestOut<'_>) -> Result {
             let ($to, $comm, $standard) = (comm.destination(rank, tag)?, &comm, Mode::Standard);
-            issue(out, Some(&comm), #[inline(always)] || $start)
+            issue(out, Some(&comm), || $start)
         }
 
         pub fn $persistent($buffer: Buffer, rank: c_int, tag: c_int, comm: Comm, out: RequestOut<'_>) -> Result {

@@ -87,6 +87,7 @@ pub fn cart_create(
     _may_reorder: bool,
     out: CommOut<'_>,
 ) -> Result {
+    out.set(abi::COMM_NULL);
     let (grid, nodes) = read_grid(&old, count, lens, periods)?;
     create(&old, 0..nodes, Topology::Grid(grid), out)
 }

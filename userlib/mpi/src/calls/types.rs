@@ -6,7 +6,7 @@ use crate::datatype::predefined::{self, Kind};
 use std::cell::RefCell;
 
 pub fn type_commit(handle: TypeOut<'_>) -> Result {
-    lookup::<_, Type>(handle.get()).map(|datatype| datatype.is_committed.set(true))
+    lookup::<_, Type>(handle.get()).map(|datatype| datatype.commit())
 }
 
 pub fn type_free(handle: TypeOut<'_>) -> Result {

@@ -12,13 +12,14 @@ use crate::calls::{start_receive, start_send};
 use crate::communicator::Communicator;
 use crate::error::Result;
 use crate::info::Info;
+use crate::state::mpi;
 use crate::work::Work;
-use crate::{abi, entry, request};
+use crate::{abi, entry, request, threads};
 use blocks::Flat;
 use std::ffi::c_int;
 use std::rc::Rc;
 use unisono::Label;
-use unisono::group::{Call, Group};
+use unisono::group::{Call, Group, Pending};
 use unisono::raw::Mode;
 
 pub enum Form<'a> {
@@ -78,7 +79,9 @@ pub type Leg = (c_int, Buffer);
 #[inline(always)]
 pub unsafe fn start(group: &Group<'static>, call: Call<'_>) -> Work {
     // SAFETY: the caller's promise.
-    Work::Group(unsafe { std::mem::transmute(group.start_unstaged(call)) })
+    Work::Group(Box::new(unsafe {
+        std::mem::transmute::<Pending<'_>, Pending<'static>>(group.start_unstaged(call))
+    }))
 }
 
 /// Runs `call` to its end, letting other threads in meanwhile.
@@ -87,8 +90,17 @@ pub fn run(group: &Group<'static>, call: Call<'_>) -> Result {
     if !entry::is(entry::THREADED) {
         return Ok(group.run(call)?);
     }
+    run_among_threads(group, call)
+}
+
+#[inline(never)]
+fn run_among_threads(group: &Group<'static>, call: Call<'_>) -> Result {
     // SAFETY: it is done before this returns.
-    unsafe { start(group, call) }.complete()
+    let pending = unsafe { group.start_unstaged(call) };
+    if !threads::patience().is_some_and(|it| mpi().raw().wait_for_group(&pending, it)) {
+        threads::wait(&|watch| watch.has_ended(&pending));
+    }
+    Ok(pending.wait()?)
 }
 
 impl Channel<'_> {

@@ -81,7 +81,7 @@ pub fn element_of(unit: &Predefined) -> Option<Element> {
 
 /// What the module should apply `op` to, if the standard allows it and the module can.
 #[inline(always)]
-fn module_element(op: Op, unit: &Predefined) -> Option<Element> {
+pub fn module_element(op: Op, unit: &Predefined) -> Option<Element> {
     let is_bitwise = matches!(op, Op::And | Op::Or | Op::Xor);
     let is_allowed = match (unit.kind, op) {
         (Kind::Pair(value, abi::INT | abi::INTEGER), Op::MinAt | Op::MaxAt) => {

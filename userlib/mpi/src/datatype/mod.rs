@@ -16,11 +16,14 @@ use crate::state::mpi;
 use predefined::Kind;
 use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
+use std::num::NonZeroU16;
 use std::rc::Rc;
 
 pub struct Type {
     pub map: Map,
     pub is_committed: Cell<bool>,
+    /// The size, if it is committed and small, and its items lie back to back from their address.
+    pub plain_size: Cell<Option<NonZeroU16>>,
     pub handle: Cell<abi::Datatype>,
     pub recipe: Rc<Recipe>,
     pub name: RefCell<Vec<u8>>,
@@ -39,14 +42,26 @@ pub struct Recipe {
 
 impl Type {
     pub fn new(map: Map, recipe: Rc<Recipe>, is_committed: bool) -> Rc<Self> {
-        Rc::new(Self {
+        let datatype = Rc::new(Self {
             map,
-            is_committed: Cell::new(is_committed),
+            is_committed: Cell::new(false),
+            plain_size: Cell::new(None),
             handle: Cell::new(abi::DATATYPE_NULL),
             recipe,
             name: RefCell::default(),
             attributes: Attributes::default(),
-        })
+        });
+        if is_committed {
+            datatype.commit();
+        }
+        datatype
+    }
+
+    pub fn commit(&self) {
+        let is_plain = self.map.layout.run_of(usize::MAX) == Some(0);
+        self.plain_size
+            .set(self.map.size().try_into().ok().filter(|_| is_plain).and_then(NonZeroU16::new));
+        self.is_committed.set(true);
     }
 
     /// Whether it lasts until the end, and the program must not free it.

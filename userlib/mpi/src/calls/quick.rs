@@ -1,0 +1,165 @@
+//! The commonest calls in their commonest case, which counts no references and builds nothing.
+//! Anything else, and every error, is left to the general function.
+
+use super::prelude::*;
+use crate::args::FIRST_ADDRESS;
+use crate::buffer::Unchecked;
+use crate::collective::operator::{builtin, module_element};
+use crate::collective::{Form, run};
+use crate::request::{DONE, Request};
+use crate::threads;
+use unisono::group::{Call, Operator};
+use unisono::raw::Memory;
+use unisono::{Error, Filter, Label, Source};
+
+/// Shows `read` the object behind a handle, if there is one.
+macro_rules! peek {
+    ($table:ident[$handle:expr], $read:expr) => {
+        mpi().$table.borrow().find($handle).and_then($read)
+    };
+}
+
+/// The bytes of a buffer whose items lie back to back from its address.
+#[inline(always)]
+fn plain<'a>(
+    Unchecked { address: Address(start), count, datatype }: Unchecked,
+) -> Option<&'a mut [u8]> {
+    let size = peek!(types[datatype], |datatype| datatype.plain_size.get())?;
+    let len = usize::from(size.get()) * u32::try_from(count).ok()? as usize;
+    // SAFETY: the program lends its buffer. One that it calls const is only read.
+    (start.addr() >= FIRST_ADDRESS).then(|| unsafe { std::slice::from_raw_parts_mut(start, len) })
+}
+
+/// Sends a short message, if it can leave at once.
+#[inline(always)]
+fn try_send(buffer: Unchecked, rank: c_int, tag: c_int, comm: abi::Comm) -> Option<()> {
+    let route = peek!(comms[comm], |comm| comm.find_route(rank))?;
+    let label = Label::new(route.context, u64::try_from(tag).ok()?);
+    mpi().raw().try_send(route.rank, label, plain(buffer)?).then_some(())
+}
+
+#[inline(always)]
+fn selection(rank: c_int, tag: c_int, comm: &Communicator) -> Option<(Source, Filter)> {
+    let source = if rank == abi::ANY_SOURCE { None } else { Some(comm.find_route(rank)?.rank) };
+    let tag = if tag == abi::ANY_TAG { None } else { Some(u64::try_from(tag).ok()?.into()) };
+    Some((Source(source), Filter { context: comm.context.into(), tag }))
+}
+
+/// Keeps the general function out of the quick one's code and registers.
+#[cold]
+#[inline(never)]
+fn generally(call: impl FnOnce() -> Result) -> Result {
+    call()
+}
+
+#[inline(always)]
+pub fn quick_send(buffer: Unchecked, rank: c_int, tag: c_int, comm: abi::Comm) -> Result {
+    match try_send(buffer, rank, tag, comm) {
+        Some(()) => Ok(()),
+        None => generally(move || super::send(buffer.check()?, rank, tag, lookup(comm)?)),
+    }
+}
+
+#[inline(always)]
+pub fn quick_isend(
+    buffer: Unchecked,
+    rank: c_int,
+    tag: c_int,
+    comm: abi::Comm,
+    out: Out<'_, abi::Request>,
+) -> Result {
+    match try_send(buffer, rank, tag, comm) {
+        Some(()) => give(out, DONE),
+        None => generally(move || super::isend(buffer.check()?, rank, tag, lookup(comm)?, out)),
+    }
+}
+
+#[inline(always)]
+pub fn quick_recv(
+    buffer: Unchecked,
+    rank: c_int,
+    tag: c_int,
+    comm: abi::Comm,
+    out: StatusOut<'_>,
+) -> Result {
+    if let Some((source, filter)) = peek!(comms[comm], |comm| selection(rank, tag, comm))
+        && let Some((room, patience)) = plain(buffer).zip(threads::patience())
+    {
+        match mpi().raw().recv(source, filter, room, patience) {
+            Ok(message) => {
+                out.set(|| {
+                    peek!(comms[comm], |comm| Some(comm.status(message))).expect("it was just used")
+                });
+                return Ok(());
+            }
+            // Any message is still queued, for a receive that can be posted and can truncate.
+            Err(Error::TimedOut | Error::TooLong { .. }) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    generally(move || super::recv(buffer.check()?, rank, tag, lookup(comm)?, out))
+}
+
+#[inline(always)]
+pub fn quick_irecv(
+    buffer: Unchecked,
+    rank: c_int,
+    tag: c_int,
+    handle: abi::Comm,
+    out: Out<'_, abi::Request>,
+) -> Result {
+    if let Some(comm) = mpi().comms.borrow().find(handle)
+        && let Some(((source, filter), room)) = selection(rank, tag, comm).zip(plain(buffer))
+    {
+        let mut requests = mpi().requests.borrow_mut();
+        requests.make_room()?;
+        let memory = Memory { start: room.as_mut_ptr(), len: room.len(), layout: None };
+        // SAFETY: the program leaves its buffer alone until the request has ended.
+        let transfer = unsafe { mpi().raw().start_recv(source, filter, memory) }?;
+        let request = || Request {
+            work: Some(Work::Receive(transfer, None)),
+            plan: None,
+            comm: Some(comm.clone()),
+        };
+        return give(out, requests.fill(request));
+    }
+    generally(move || super::irecv(buffer.check()?, rank, tag, lookup(handle)?, out))
+}
+
+#[inline(always)]
+pub fn quick_allreduce(
+    input: Address,
+    output: Address,
+    count: i64,
+    datatype: abi::Datatype,
+    op: abi::Op,
+    comm: Comm,
+    form: Form<'_>,
+) -> Result {
+    let operator = |datatype: &Rc<Type>| {
+        let op = builtin(op)?;
+        Some(Operator::on_bytes(op, module_element(op, datatype.map.unit?)?))
+    };
+    let bytes = |address| plain(Unchecked { address, count, datatype });
+    if matches!(form, Form::Blocking)
+        && comm.remote.is_none()
+        && input.0 != output.0
+        && let Some((operator, result)) = peek!(types[datatype], operator).zip(bytes(output))
+    {
+        if input.is_in_place() {
+            return run(&comm.group, Call::allreduce_in_place(operator, result));
+        } else if let Some(own) = bytes(input) {
+            return run(&comm.group, Call::allreduce(operator, own, result));
+        }
+    }
+    let count = Count(crate::args::count(count)?);
+    generally(move || super::allreduce(input, output, count, lookup(datatype)?, op, comm, form))
+}
+
+#[inline(always)]
+pub fn quick_barrier(comm: Comm, form: Form<'_>) -> Result {
+    match form {
+        Form::Blocking => run(&comm.group, Call::barrier()),
+        _ => generally(move || super::barrier(comm, form)),
+    }
+}
