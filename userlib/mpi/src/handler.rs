@@ -72,7 +72,12 @@ impl Handler {
             // SAFETY: the program gave it as a handler.
             Some(function) => threads::outside(|| unsafe { function(&mut comm, &mut code) }),
             None if self.0 == abi::ERRORS_RETURN => {}
-            None => abort(code, report),
+            None => {
+                complain(report);
+                // This tells the launcher which peer failed first, if one did.
+                state::take_endpoint().into_iter().for_each(unisono::Endpoint::abort);
+                exit(code)
+            }
         }
     }
 }
@@ -151,17 +156,23 @@ pub fn raise(name: &str, scope: Scope, Failure(details): Failure) -> c_int {
     code
 }
 
-/// Ends this process with a status that makes the launcher end the job.
-pub fn abort(code: c_int, report: &str) -> ! {
-    let _turn = threads::take_turn();
+fn complain(report: &str) {
     let rank = entry::is_running().then(|| format!("rank {}: ", mpi().endpoint().rank()));
     // SAFETY: a null stream means all of them.
     unsafe { libc::fflush(std::ptr::null_mut()) };
     let line = format!("unisono: {}{report}\n", rank.unwrap_or_default());
     // There is nobody left to tell if this fails.
     let _ = std::io::stderr().write_all(line.as_bytes());
-    // This tells the launcher which peer failed first, if one did.
-    state::take_endpoint().into_iter().for_each(unisono::Endpoint::abort);
+}
+
+/// Ends this process with a status that makes the launcher end the job.
+fn exit(code: c_int) -> ! {
     // SAFETY: it has no precondition. Exit hooks are left out, as they may call MPI.
     unsafe { libc::_exit(if code & 0xff == 0 { 1 } else { code }) }
+}
+
+/// Ends the job. It takes no lock and leaves the endpoint alone, so any thread may call it at any time.
+pub fn abort(code: c_int, report: &str) -> ! {
+    complain(report);
+    exit(code)
 }

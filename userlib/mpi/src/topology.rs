@@ -93,7 +93,7 @@ impl Topology {
     }
 }
 
-/// `count` falling factors of `product`: with the least spread, and then the smallest first.
+/// `count` falling factors of `product`: with the least spread, and then the greatest last.
 pub fn balanced_factors(product: c_int, count: usize) -> Option<Vec<c_int>> {
     fn search(divisors: &[c_int], product: c_int, count: usize) -> Option<Vec<c_int>> {
         if product == 1 || count == 0 {
@@ -106,7 +106,7 @@ pub fn balanced_factors(product: c_int, count: usize) -> Option<Vec<c_int>> {
         let choices = firsts.filter_map(|(at, &first)| {
             Some([vec![first], search(&divisors[..=at], product / first, count - 1)?].concat())
         });
-        choices.min_by_key(|factors| factors[0] - factors[count - 1])
+        choices.min_by_key(|factors| (factors[0] - factors[count - 1], -factors[count - 1]))
     }
     let small = (1..=product.isqrt()).filter(|divisor| product % divisor == 0);
     let mut divisors: Vec<_> = small.flat_map(|divisor| [divisor, product / divisor]).collect();

@@ -20,7 +20,7 @@ fn create_key<H: Handle>(
 
 fn free_key<H: Handle>(number: Out<'_, c_int>) -> Result {
     let key = Key::find::<H>(number.get())?;
-    ensure!(!key.is_freed.replace(true), ERR_KEYVAL, "the key was freed before");
+    key.is_freed.set(true);
     key.let_go()?;
     give(number, abi::KEYVAL_INVALID)
 }

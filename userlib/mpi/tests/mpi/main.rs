@@ -69,14 +69,15 @@ fn mpiexec(flags: &str) -> Command {
     command
 }
 
-/// `mpiexec`, with a test host for each rank.
-fn among_hosts(ranks: usize) -> Command {
+/// `mpiexec` for the xdp driver, with a test host for each rank.
+fn over_xdp(ranks: usize) -> Option<Command> {
     let hosts: Vec<_> = (1..=ranks).map(|host| format!("h{host}")).collect();
     let launch =
         format!(r#"exec "$0" -n {ranks} -host {} --rsh "$UNISONO_TEST_RSH" "$@""#, hosts.join(","));
     let mut command = limited(source("../../scripts/with-hosts"));
     command.args([&ranks.to_string(), "sh", "-c", &launch]).arg(PREFIX.join("bin/mpiexec"));
-    command
+    command.args(["--driver", "xdp"]);
+    is_able("root", rustix::process::geteuid().is_root()).then_some(command)
 }
 
 /// Whether a test has what it `needs`. If not, it is skipped, which CI does not allow.

@@ -40,12 +40,11 @@ fn package(references: &Path) -> &'static Path {
 
 fn passes(ranks: usize, driver: &str) {
     let Some(references) = references() else { return };
-    let mut job = match driver {
-        "xdp" if !is_able("root", rustix::process::geteuid().is_root()) => return,
-        "xdp" => among_hosts(ranks),
-        _ => mpiexec(&format!("-n {ranks}")),
+    let over_shm = || Some(mpiexec(&format!("-n {ranks} --driver shm")));
+    let Some(mut job) = (if driver == "xdp" { over_xdp(ranks) } else { over_shm() }) else {
+        return;
     };
-    job.args(["--driver", driver, "-x", &format!("PYTHONPATH={}", package(&references).display())]);
+    job.args(["-x", &format!("PYTHONPATH={}", package(&references).display())]);
     job.args([references.join("bin/python"), references.join("mpi4py/test/main.py")]);
     job.args(["--quiet", "--failfast", "-e", EXCLUDED_MODULES]);
     job.args(EXCLUDED_TESTS.iter().flat_map(|pattern| ["-x", pattern]));

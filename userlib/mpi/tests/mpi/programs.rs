@@ -1,6 +1,6 @@
 //! C programs that check themselves.
 
-use crate::{build, lines_of, lossy, mpiexec};
+use crate::{build, lines_of, lossy, mpiexec, over_xdp};
 
 /// Runs a program alone and in company, over shared memory and the network, at both kinds of thread level.
 fn passes_everywhere(name: &str) {
@@ -14,6 +14,9 @@ fn passes_everywhere(name: &str) {
     ] {
         let lines = lines_of(mpiexec(&format!("-n {ranks} {flags}")).arg(&program));
         assert_eq!(lines, vec!["passed"; ranks]);
+    }
+    if let Some(mut job) = over_xdp(2) {
+        assert_eq!(lines_of(job.arg(&program)), ["passed"; 2]);
     }
 }
 

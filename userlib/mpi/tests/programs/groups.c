@@ -86,6 +86,8 @@ static void a_constant_buffer_can_be_broadcast(void) {
     MPI_Type_vector(2, 1, 2, MPI_INT, &ends);
     MPI_Bcast(me == 0 ? (void *)constant : copy, 1, committed(ends), 0, WORLD);
     CHECK(me == 0 || (copy[0] == 7 && copy[1] == 0 && copy[2] == 9));
+    MPI_Bcast(me == 0 ? (void *)constant : copy, 3, MPI_INT, 0, WORLD);
+    CHECK(me == 0 || copy[1] == 8);
 }
 
 static void communicators_do_not_run_out(void) {
