@@ -51,7 +51,10 @@ where
 impl Unchecked {
     #[inline(always)]
     pub fn check(self) -> Result<Buffer> {
-        Buffer::new(self.address, count(self.count)?, lookup(self.datatype)?)
+        // Programs leave the type of an empty buffer unset.
+        let is_unset = self.count == 0 && self.datatype == abi::DATATYPE_NULL;
+        let datatype = lookup(if is_unset { abi::BYTE } else { self.datatype });
+        Buffer::new(self.address, count(self.count)?, datatype?)
     }
 }
 

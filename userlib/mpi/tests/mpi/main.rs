@@ -29,7 +29,7 @@ fn scratch(name: &str) -> PathBuf {
 /// Where `scripts/install` has put this build.
 static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
     let built = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned();
-    // `cargo test` builds no C library, and the launcher only for the whole workspace.
+    // `cargo test` builds no C library, and the launcher only for the whole workspace, as in CI.
     let mut build = Command::new(env!("CARGO"));
     // Build scripts watch these, so the copies that this test was given would make them run again.
     for (name, _) in std::env::vars().filter(|(name, _)| {
@@ -38,7 +38,7 @@ static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
         build.env_remove(name);
     }
     build.args(["build", "--locked", "-p", "unisono-mpi"]);
-    if !built.join("unisono").exists() {
+    if std::env::var_os("CI").is_none() || !built.join("unisono").exists() {
         build.args(["-p", "unisono-daemon"]);
     }
     text_of(build.args(built.ends_with("release").then_some("--release")));
