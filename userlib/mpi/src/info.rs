@@ -43,6 +43,14 @@ impl Info {
         Self::of(entries.into_iter().filter_map(|(key, value)| Some((key, value.filter(fits)?))))
     }
 
+    /// A call's hints, of which `MPI_INFO_NULL` has none.
+    pub fn of_hints(handle: abi::Info) -> Result<Self> {
+        match handle {
+            abi::INFO_NULL => Ok(Self::default()),
+            _ => INFOS.lock().get(handle).cloned(),
+        }
+    }
+
     pub fn get(&self, key: impl AsRef<[u8]>) -> Option<&[u8]> {
         self.0.iter().find(|(known, _)| known == key.as_ref()).map(|(_, value)| &value[..])
     }
@@ -60,9 +68,5 @@ impl Info {
 }
 
 conversions! {
-    // Hints, of which `MPI_INFO_NULL` has none.
-    [abi::Info => Info] |raw| match raw {
-        abi::INFO_NULL => Ok(Info::default()),
-        _ => INFOS.lock().get(raw).cloned(),
-    };
+    [abi::Info => Info] |raw| Info::of_hints(raw);
 }

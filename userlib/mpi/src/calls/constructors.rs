@@ -6,6 +6,7 @@ use super::prelude::*;
 use crate::collective::{self, run};
 use crate::communicator::{check_tag, new_context};
 use crate::handler::Handler;
+use crate::info::INFOS;
 use crate::request;
 use std::hash::{DefaultHasher, Hasher};
 use unisono::group::{Call, Group};
@@ -17,6 +18,7 @@ use unisono::{Label, Rank};
 const COLLECTIVE: u64 = u64::MAX;
 /// Marks the tags of two groups' leaders, among those of the library's own messages.
 const BETWEEN_LEADERS: u64 = 1 << 63;
+const RESOURCE_TYPE: &str = "mpi_hw_resource_type";
 
 /// Makes a communicator on `group`. It can be used once the work is done.
 pub fn begin(
@@ -166,15 +168,16 @@ pub fn comm_split_type(
     old: Comm,
     kind: c_int,
     key: c_int,
-    hints: Info,
+    info: abi::Info,
     out: CommOut<'_>,
 ) -> Result {
+    let hints = Info::of_hints(info)?;
     let host_of = |member: usize| old.group.host_of(member as u32);
     let own_host = host_of(old.group.rank().index());
     let is_by_host = match kind {
         abi::COMM_TYPE_SHARED => true,
         abi::COMM_TYPE_HW_GUIDED | abi::COMM_TYPE_RESOURCE_GUIDED => {
-            hints.get("mpi_hw_resource_type") == Some(SHARED_MEMORY.as_bytes())
+            hints.get(RESOURCE_TYPE) == Some(SHARED_MEMORY.as_bytes())
         }
         // It must give a strict subset.
         abi::COMM_TYPE_HW_UNGUIDED => {
@@ -183,6 +186,9 @@ pub fn comm_split_type(
         abi::UNDEFINED => false,
         _ => fail!(ERR_ARG, "{kind} is no type of split"),
     };
+    if kind == abi::COMM_TYPE_HW_UNGUIDED && is_by_host && info != abi::INFO_NULL {
+        INFOS.lock().get_mut(info)?.set(RESOURCE_TYPE.as_bytes(), SHARED_MEMORY.as_bytes());
+    }
     split(&old, own_host.filter(|_| is_by_host).map(i64::from), key, out)
 }
 

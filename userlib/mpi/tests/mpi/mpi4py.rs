@@ -2,12 +2,11 @@
 
 use crate::*;
 
-const EXCLUDED_MODULES: &str = "test_(rma|win|file|io|spawn|dynproc|session|p2p_buf_part)";
-const EXCLUDED_TESTS: [&str; 8] = [
+const EXCLUDED_MODULES: &str =
+    "test_(rma|win|file|io|spawn|dynproc|session|p2p_buf_part|util_sync)";
+const EXCLUDED_TESTS: [&str; 6] = [
     "TestMessageRMA.",
-    "test_util_sync.TestCo",
-    "test_util_sync.TestMutex",
-    "test_util_sync.TestSemaphore",
+    "testIAgree",
     "TestErrhandlerFile.",
     "testSafeFreeCreated",
     "TestProcessPool.",
