@@ -56,7 +56,8 @@ pub fn with_jobs_apart(
         doing(|work| work == Work::Locked),
         threads,
     ];
-    if mpi4py.is_dir() {
+    // The wheel needs the library under its usual name, which Debian's MPICH lacks.
+    if mpi4py.is_dir() && ["libmpi.so", "libmpi_abi.so"].iter().any(|it| lib.join(it).exists()) {
         let script = stage.scratch.path().join("ping.py");
         std::fs::write(&script, PYTHON_SOURCE)?;
         let family = if contender.name.starts_with("Open MPI") { "openmpi" } else { "mpich" };
