@@ -28,7 +28,7 @@ fn rust_type(parameter: &Parameter) -> String {
 fn scope(function: &Function) -> String {
     let find = |base| function.parameters.iter().position(|it| it.base == base && it.pointers == 0);
     match (find("Comm"), find("Errhandler")) {
-        _ if function.access == "declined" => "Scope::Handler(abi::ERRORS_RETURN)".into(),
+        _ if function.access == "declined" => "Scope::Handler(dialect::errors_return())".into(),
         (Some(at), _) => format!("Scope::Comm(a{at})"),
         (None, Some(at)) => format!("Scope::Handler(a{at})"),
         (None, None) => "Scope::Comm(abi::COMM_NULL)".into(),

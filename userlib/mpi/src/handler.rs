@@ -71,7 +71,7 @@ impl Handler {
         match function {
             // SAFETY: the program gave it as a handler.
             Some(function) => threads::outside(|| unsafe { function(&mut comm, &mut code) }),
-            None if self.0 == abi::ERRORS_RETURN => {}
+            None if self.0 == crate::dialect::errors_return() => {}
             None => {
                 complain(report);
                 // This tells the launcher which peer failed first, if one did.

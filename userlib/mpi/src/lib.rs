@@ -15,6 +15,7 @@ mod calls;
 mod collective;
 mod communicator;
 mod datatype;
+mod dialect;
 mod entry;
 mod handler;
 mod handles;
@@ -32,7 +33,7 @@ mod exports {
     use crate::collective::Form;
     use crate::entry::{self, Access};
     use crate::handler::Scope;
-    use crate::{abi, calls};
+    use crate::{abi, calls, dialect};
     use std::ffi::{c_char, c_int, c_void};
 
     include!(concat!(env!("OUT_DIR"), "/exports.rs"));

@@ -75,6 +75,7 @@ impl Mpi {
 
 /// Joins the job. One thread calls it, once.
 pub fn start(is_threaded: bool) -> Result {
+    crate::dialect::read_environment()?;
     let endpoint = unisono::init()?;
     if is_threaded {
         threads::allow(endpoint.raw().knocker()?);

@@ -30,7 +30,7 @@ fn predefined(key: c_int) -> Option<Option<*const c_int>> {
     static SIZE: OnceLock<c_int> = OnceLock::new();
     static APPLICATION: OnceLock<Option<c_int>> = OnceLock::new();
     let application = || std::env::var("UNISONO_APPNUM").ok()?.parse().ok();
-    Some(match key {
+    Some(match crate::dialect::standard_key(key) {
         abi::TAG_UB => Some(&c_int::MAX),
         abi::IO => Some(&abi::ANY_SOURCE),
         abi::HOST => Some(&abi::PROC_NULL),

@@ -69,3 +69,11 @@ fn a_job_that_ends_badly_says_why() {
 fn survivors_shrink_their_communicator_and_go_on() {
     assert_eq!(lines_of(mpiexec("-n 3").arg(build("endings")).arg("survive")), ["passed"; 2]);
 }
+
+#[test]
+fn intels_constants_are_understood_on_request() {
+    let program = build("intel");
+    assert_eq!(lines_of(mpiexec("-n 2 -x UNISONO_MPI_HEADER=intel").arg(&program)), ["passed"; 2]);
+    let refused = mpiexec("-x UNISONO_MPI_HEADER=other").arg(&program).output().unwrap();
+    assert!(lossy(&refused.stderr).contains("UNISONO_MPI_HEADER is \"other\""), "{refused:?}");
+}
