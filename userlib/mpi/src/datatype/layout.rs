@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 /// A list with at most this many entries is merged into a list that contains it.
 const LONGEST_INLINED: usize = 16;
+const UNROLL: usize = 8;
 
 /// Some bytes, in the order that they are packed.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -120,7 +121,7 @@ impl<const PACKS: bool> Mover<PACKS> {
         count: usize,
         stride: isize,
     ) {
-        for index in 0..count {
+        let one = |index: usize| {
             let at = at.wrapping_offset(index as isize * stride);
             // SAFETY: the caller's promise.
             unsafe {
@@ -130,7 +131,13 @@ impl<const PACKS: bool> Mover<PACKS> {
                     Self::copy(at.add(len - N), packed.add(len - N), N);
                 }
             }
+        };
+        // Otherwise the loop's own counting takes longer than the shortest runs.
+        let unrolled = count - count % UNROLL;
+        for first in (0..unrolled).step_by(UNROLL) {
+            (0..UNROLL).for_each(|more| one(first + more));
         }
+        (unrolled..count).for_each(one);
     }
 
     #[inline(always)]
@@ -269,7 +276,7 @@ mod tests {
             }
             1 => {
                 let (item, offsets) = random_piece(rng, depth - 1);
-                let count = rng.isize(0..5);
+                let count = rng.isize(0..if depth == 1 { 20 } else { 5 });
                 let stride = if rng.bool() { item.size as isize } else { rng.isize(-90..90) };
                 let all = (0..count).flat_map(|i| offsets.iter().map(move |it| it + i * stride));
                 (item.repeated(count as usize, stride), all.collect())
@@ -285,7 +292,7 @@ mod tests {
 
     #[test]
     fn any_range_of_any_layout_moves_the_bytes_that_a_plain_loop_would() {
-        const MIDDLE: isize = 1 << 15;
+        const MIDDLE: isize = 1 << 16;
         let mut rng = Rng::with_seed(1);
         let memory: Vec<u8> = (0..2 * MIDDLE).map(|_| rng.u8(..)).collect();
         for _ in 0..3000 {
