@@ -4,6 +4,7 @@ mod compare;
 mod measure;
 mod plot;
 mod report;
+mod scaling;
 mod summary;
 mod task;
 
@@ -17,7 +18,7 @@ use unisono::{Driver, Endpoint, Rank};
 #[derive(Parser)]
 #[command(version, about = "Unisono's speed, beside the bare device's and beside MPI's")]
 #[command(
-    after_help = "All but `compare` run as two ranks: unisono run -n 2 unisono-bench latency"
+    after_help = "All but `compare` and `simulate` run as ranks: unisono run -n 2 unisono-bench latency"
 )]
 struct Cli {
     #[command(subcommand)]
@@ -48,6 +49,16 @@ enum Command {
     Handover(Options),
     /// The cost of a match with SIZE receives posted
     Matching(Options),
+    /// Group operations, on any number of ranks
+    Groups {
+        /// The kinds of work [default: all]
+        #[arg(long, value_delimiter = ',')]
+        work: Vec<Work>,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// A simulated round of 2 to 4,096 members, by modules and by recursive doubling
+    Simulate(scaling::Options),
     /// The same work on Unisono and on each MPI found
     Compare(compare::Options),
     /// Raw samples, for `compare`
@@ -79,29 +90,34 @@ impl Options {
 }
 
 /// `repeats` passes over the cases, after the one first message that a run can have.
-fn schedule(cases: &[Case], repeats: usize, is_networked: bool) -> Vec<Task> {
+fn schedule(cases: &[Case], repeats: usize, is_networked: bool, ranks: u32) -> Vec<Task> {
     let (first, rest): (Vec<Case>, Vec<Case>) =
         cases.iter().partition(|case| case.work == Work::First);
     let passes = std::iter::repeat_n(&rest, repeats).flatten();
-    first.iter().take(1).chain(passes).map(|case| case.task(is_networked)).collect()
+    first.iter().take(1).chain(passes).map(|case| case.task(is_networked, ranks)).collect()
 }
 
-/// Joins the job. Ranks past the second have no part, and get `None`.
-fn join() -> Result<Option<(Endpoint, Driver)>> {
+/// Joins the job. Unless the work is a group's, ranks past the second have no part, and get `None`.
+fn join(is_for_group: bool) -> Result<Option<(Endpoint, Driver)>> {
     let endpoint = unisono::init()?;
     ensure!(
         endpoint.size() >= 2,
         "this needs two ranks: put `unisono run -n 2` before the command"
     );
-    let Some(other) = 1u32.checked_sub(endpoint.rank().0) else { return Ok(None) };
-    let driver = endpoint.driver(other)?;
+    let (rank, last) = (endpoint.rank().0, if is_for_group { endpoint.size() - 1 } else { 1 });
+    if rank > last {
+        return Ok(None);
+    }
+    let driver = endpoint.driver(if rank == 0 { last } else { 0 })?;
     Ok(Some((endpoint, driver)))
 }
 
 fn measure_and_show(cases: &[Case], options: &Options) -> Result<()> {
-    let Some((endpoint, driver)) = join()? else { return Ok(()) };
+    let Some((endpoint, driver)) = join(cases.iter().any(|case| case.work.is_groups()))? else {
+        return Ok(());
+    };
     let is_first = endpoint.rank() == Rank(0);
-    let tasks = schedule(cases, options.samples as usize, driver != Driver::Shm);
+    let tasks = schedule(cases, options.samples as usize, driver != Driver::Shm, endpoint.size());
     // Each line wakes the launcher, so there is one a second at most.
     let mut last_shown = std::time::Instant::now();
     let samples = measure::measure(endpoint, &tasks, |done| {
@@ -124,8 +140,11 @@ fn measure_and_show(cases: &[Case], options: &Options) -> Result<()> {
     )
 }
 
-fn print_samples(take: impl FnOnce(Endpoint) -> Result<Vec<Sample>>) -> Result<()> {
-    let Some((endpoint, driver)) = join()? else { return Ok(()) };
+fn print_samples(tasks: &[Task], take: impl FnOnce(Endpoint) -> Result<Vec<Sample>>) -> Result<()> {
+    let Some((endpoint, driver)) = join(tasks.iter().any(|task| task.case.work.is_groups()))?
+    else {
+        return Ok(());
+    };
     let is_first = endpoint.rank() == Rank(0);
     for sample in take(endpoint)?.into_iter().filter(|_| is_first) {
         println!(
@@ -168,13 +187,17 @@ fn run(command: Command) -> Result<()> {
         Command::Matching(options) => {
             (options.cases(&[Work::Matching], &[1, 100, 10_000]), options)
         }
+        Command::Groups { work, options } => {
+            (Case::of_groups(work, &options.size, &[8, 64 * K])?, options)
+        }
+        Command::Simulate(options) => return scaling::show(options),
         Command::Compare(options) => return compare::compare(options),
         Command::Samples { tasks } => {
-            return print_samples(|endpoint| measure::measure(endpoint, tasks, drop));
+            return print_samples(tasks, |endpoint| measure::measure(endpoint, tasks, drop));
         }
         #[cfg(feature = "iceoryx2")]
         Command::Iceoryx2 { tasks } => {
-            return print_samples(|endpoint| measure::measure_iceoryx2(&endpoint, tasks));
+            return print_samples(tasks, |endpoint| measure::measure_iceoryx2(&endpoint, tasks));
         }
     };
     measure_and_show(&cases, options)

@@ -1,4 +1,4 @@
-//! Time against message size, as SVG.
+//! Time against a size, as SVG.
 
 use crate::report::show_time;
 use crate::summary::{FLOOR, Figures};
@@ -31,6 +31,16 @@ pub fn time_by_size(rows: &[(Case, &[Figures])], place: &str) -> Result<String> 
             }
         }
     }
+    let caption = format!("Median time a message ({work}) {place}");
+    time_by(&lines, &caption, ("message size", &show_size))
+}
+
+/// Plots named lines of times, against an axis with this name and these labels.
+pub fn time_by(
+    lines: &[(&str, Vec<(f64, f64)>)],
+    caption: &str,
+    (axis, label): (&str, &dyn Fn(usize) -> String),
+) -> Result<String> {
     let span = |coordinate: fn(&(f64, f64)) -> f64| {
         let values = || lines.iter().flat_map(|(_, points)| points).map(coordinate);
         values().fold(f64::MAX, f64::min) / 1.5..values().fold(0.0, f64::max) * 1.5
@@ -39,7 +49,7 @@ pub fn time_by_size(rows: &[(Case, &[Figures])], place: &str) -> Result<String> 
     let area = SVGBackend::with_string(&mut svg, (820, 520)).into_drawing_area();
     area.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&area)
-        .caption(format!("Median time a message ({work}) {place}"), ("sans-serif", 20))
+        .caption(caption, ("sans-serif", 20))
         .margin(16)
         .x_label_area_size(40)
         .y_label_area_size(70)
@@ -51,12 +61,12 @@ pub fn time_by_size(rows: &[(Case, &[Figures])], place: &str) -> Result<String> 
         .configure_mesh()
         .label_style(("sans-serif", 14))
         .light_line_style(WHITE)
-        .x_desc("message size")
-        .x_label_formatter(&|size| show_size(size.round() as usize))
+        .x_desc(axis)
+        .x_label_formatter(&|size| label(size.round() as usize))
         .y_label_formatter(&|nanos| show_time(*nanos))
         .draw()?;
     let mut colours = COLOURS.into_iter().cycle();
-    for (library, points) in &lines {
+    for (library, points) in lines {
         let colour = if *library == FLOOR { GREY } else { colours.next().unwrap_or(GREY) };
         let style = colour.filled().stroke_width(2);
         let series =

@@ -75,7 +75,7 @@ fn label(case: Case) -> [String; 2] {
     [case.work.to_string(), size]
 }
 
-fn table(header: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -> Table {
+pub fn table(header: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -> Table {
     let mut table = Table::new();
     table.load_preset(presets::ASCII_MARKDOWN).set_header(header).add_rows(rows);
     table
@@ -100,7 +100,7 @@ fn json_line(
         for (name, fraction) in [("p99_ns", 0.99), ("p999_ns", 0.999), ("max_ns", 1.0)] {
             line[name] = figures.quantile(fraction).into();
         }
-    } else if !matches!(case.work, Work::Matching | Work::Startup | Work::Threads) {
+    } else if matches!(case.work, Work::Stream | Work::Window) {
         line["messages_per_s"] = (1e9 / median).round().into();
         line["bytes_per_s"] = (1e9 * case.size as f64 / median).round().into();
     }
@@ -130,7 +130,10 @@ impl Output {
             }
         } else {
             let is_latency = chosen.keys().all(|case| case.work.is_round_trip());
-            let columns = if is_latency {
+            let is_groups = chosen.keys().all(|case| case.work.is_groups());
+            let columns = if is_groups {
+                &["each"][..]
+            } else if is_latency {
                 &["p50", "p99", "p99.9", "max"][..]
             } else {
                 &["each", "million/s", "GB/s"]
@@ -138,12 +141,15 @@ impl Output {
             let header = ["work", "size"]
                 .iter()
                 .chain(columns)
-                .chain(&["floor"])
+                .chain((!is_groups).then_some(&"floor"))
                 .map(ToString::to_string)
                 .collect();
             let rows = chosen.iter().map(|(&case, &(_, row, ours))| {
                 let median = ours.median();
                 let figures = match case.work {
+                    _ if is_groups => {
+                        return label(case).into_iter().chain([show_time(median)]).collect();
+                    }
                     Work::First => vec![show_time(median), "".into(), "".into(), "".into()],
                     _ if is_latency => {
                         [median, ours.quantile(0.99), ours.quantile(0.999), ours.quantile(1.0)]
@@ -163,11 +169,13 @@ impl Output {
                     of(row, FLOOR).map(|floor| show_time(floor.median())).unwrap_or_default();
                 label(case).into_iter().chain(figures).chain([floor]).collect()
             });
-            writeln!(
-                out,
-                "One way, over {driver}. The floor is the same work on the bare device.\n\n{}",
-                table(header, rows)
-            )?;
+            let heading = match is_groups {
+                true => format!("Operations back to back, over {driver}."),
+                false => format!(
+                    "One way, over {driver}. The floor is the same work on the bare device."
+                ),
+            };
+            writeln!(out, "{heading}\n\n{}", table(header, rows))?;
         }
         self.draw(chosen.iter().map(|(&case, &(_, row, _))| (case, row)), &format!("over {driver}"))
     }
@@ -193,6 +201,7 @@ impl Output {
                     out,
                     "Median time a message {place}, Unisono over {driver}{line}.\n\n{table}\n"
                 )?;
+                verdict(group).map(|verdict| writeln!(out, "{verdict}")).transpose()?;
             }
         }
         let fullest = groups
@@ -215,7 +224,27 @@ impl Output {
     }
 }
 
-/// Unisono's driver, and the table. "Gain" is the best peer's time over Unisono's.
+/// The best peer's figure over Unisono's.
+fn gain(row: &[Figures], ours: &Figures, figure: fn(&Figures) -> f64) -> Option<f64> {
+    let peers = row.iter().filter(|it| it.library != FLOOR && !it.library.starts_with(UNISONO));
+    Some(peers.map(figure).min_by(f64::total_cmp)? / figure(ours))
+}
+
+/// The geometric mean of the gains in a group's work, and the rows that are lost.
+fn verdict(group: &Group) -> Option<String> {
+    let rows = group.rows.iter().filter(|(case, _)| case.work.is_groups());
+    let gains: Vec<_> =
+        rows.filter_map(|(_, row)| gain(row, of(row, UNISONO)?, Figures::median)).collect();
+    let mean =
+        (gains.iter().map(|gain| gain.ln()).reduce(|a, b| a + b)? / gains.len() as f64).exp();
+    let lost = gains.iter().filter(|&&gain| gain < 1.0).count();
+    Some(format!(
+        "The geometric mean of {} gains is {mean:.2}x, and {lost} are under 1x.\n",
+        gains.len()
+    ))
+}
+
+/// Unisono's driver, and the table.
 fn comparison(group: &Group) -> Option<(&str, Table)> {
     let ours = |row| of(row, UNISONO).or(of(row, UNISONO_MPI));
     let rows: Vec<_> =
@@ -236,12 +265,8 @@ fn comparison(group: &Group) -> Option<(&str, Table)> {
         .map(ToString::to_string)
         .collect();
     let lines = rows.iter().map(|&(case, row, ours)| {
-        let gain = |figure: fn(&Figures) -> f64| {
-            let peers =
-                row.iter().filter(|it| it.library != FLOOR && !it.library.starts_with(UNISONO));
-            let best = peers.map(figure).min_by(f64::total_cmp);
-            best.map(|best| format!("{:.2}x", best / figure(ours))).unwrap_or_default()
-        };
+        let gain =
+            |figure| gain(row, ours, figure).map(|it| format!("{it:.2}x")).unwrap_or_default();
         let has_tail = case.work.is_round_trip() && case.work != Work::First;
         let times = libraries
             .iter()

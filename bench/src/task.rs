@@ -15,6 +15,7 @@ pub const PACE_NS: u64 = 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[value(rename_all = "lower")]
 pub enum Work {
     /// Half of a round trip, back to back
     Latency,
@@ -44,6 +45,32 @@ pub enum Work {
     Threads,
     /// Half of a round trip through mpi4py
     Python,
+    /// A barrier. This and the rest are a group's, with SIZE in each part and the root going round
+    Barrier,
+    Broadcast,
+    /// A sum of doubles, as are the other reductions
+    Reduce,
+    Allreduce,
+    ReduceScatter,
+    Scan,
+    Gather,
+    Scatter,
+    Allgather,
+    AllToAll,
+    Gatherv,
+    Scatterv,
+    Allgatherv,
+    AllToAllv,
+    /// An allreduce with a deadline
+    Deadline,
+    /// An ordered broadcast in which every other member speaks
+    Speak,
+    /// A step of a pipeline with a stage on each member
+    Step,
+    /// An election
+    Elect,
+    /// Not a time taken: how far apart the members' aligned starts are
+    Skew,
 }
 
 impl fmt::Display for Work {
@@ -53,6 +80,15 @@ impl fmt::Display for Work {
 }
 
 impl Work {
+    pub fn is_groups(self) -> bool {
+        self >= Self::Barrier
+    }
+
+    /// Whether MPI has a call for it.
+    pub fn is_mpis(self) -> bool {
+        self != Self::Handover && self < Self::Deadline
+    }
+
     /// Whether each message is timed, which gives percentiles.
     pub fn is_round_trip(self) -> bool {
         matches!(self, Self::Latency | Self::First | Self::Paced | Self::Beside | Self::Handover)
@@ -72,8 +108,28 @@ pub struct Case {
 }
 
 impl Case {
+    /// The group's `works`, or all, at `sizes`, or the `usual` ones.
+    pub fn of_groups(works: &[Work], sizes: &[usize], usual: &[usize]) -> Result<Vec<Self>> {
+        anyhow::ensure!(
+            works.iter().all(|work| work.is_groups()),
+            "a run is of a group's work or a pair's, not both"
+        );
+        let sizes = if sizes.is_empty() { usual } else { sizes };
+        anyhow::ensure!(
+            sizes.iter().all(|size| size.is_multiple_of(8)),
+            "a group's sizes are multiples of 8"
+        );
+        let is_wanted =
+            |work: &&Work| work.is_groups() && (works.is_empty() || works.contains(work));
+        let cases_of = |&work| {
+            let has_size = !matches!(work, Work::Barrier | Work::Elect | Work::Skew);
+            (if has_size { sizes } else { &[0] }).iter().map(move |&size| Self { work, size })
+        };
+        Ok(Work::value_variants().iter().filter(is_wanted).flat_map(cases_of).collect())
+    }
+
     /// A sample takes some milliseconds, as the floor can change within a second.
-    pub fn task(self, is_networked: bool) -> Task {
+    pub fn task(self, is_networked: bool, ranks: u32) -> Task {
         let (most, bytes) = if is_networked { (2_000, 4 << 20) } else { (20_000, 64 << 20) };
         let by_size = |most: usize| (bytes / self.size.max(1)).clamp(3, most);
         let count = match self.work {
@@ -88,6 +144,9 @@ impl Case {
             Work::Handover if is_networked => by_size(most),
             Work::Handover => most,
             Work::Matching => (20_000_000 / self.size.max(1)).clamp(100, 20_000),
+            // With more ranks than two, they may take turns on the cores.
+            _ if ranks > 2 => (by_size(most / 4) / ranks as usize).max(2),
+            _ => by_size(most),
         };
         Task { case: self, count }
     }

@@ -201,6 +201,8 @@ coded! {
         Failure,
         /// The sender takes no point-to-point steps for the operations from this number on.
         Abort,
+        /// The sender will never join the group, though it may be listed.
+        Absent,
         /// To a daemon's module: serve this group. The body is a [`Plug`].
         Plug,
         /// To a daemon's module: this port has no more use for the group.

@@ -14,13 +14,26 @@ const VARIANTS: [(&str, &str); 3] = [
     ("Unisono, tcp, seal off", "--driver tcp --seal off"),
 ];
 pub const MPI_SOURCE: &str = include_str!("mpi.c");
+const GROUPS_SOURCE: &str = include_str!("groups.c");
 
-/// Where the two ranks run.
+/// Where the ranks run.
 pub struct Stage {
+    /// The ranks take these in turn.
     pub cpus: [usize; 2],
-    /// The remote shell to the test hosts h1 and h2, for a run across the link.
+    pub ranks: u32,
+    /// The remote shell to the test hosts, for a run across the link.
     pub rsh: Option<String>,
     pub scratch: tempfile::TempDir,
+}
+
+impl Stage {
+    fn hosts(&self) -> String {
+        (1..=self.ranks).map(|host| format!("h{host}")).collect::<Vec<_>>().join(",")
+    }
+
+    fn shares_cores(&self) -> bool {
+        self.ranks as usize > self.cpus.len()
+    }
 }
 
 #[derive(Clone)]
@@ -103,8 +116,10 @@ pub fn launched(
     ensure!(launcher.is_file(), "{} is missing: build the whole workspace", launcher.display());
     let [first, second] = stage.cpus;
     let mut command = vec![text(launcher)];
-    command.extend(words(&format!("run -q -n 2 --bind {first},{second} {settings}")));
-    command.extend(stage.rsh.iter().flat_map(|rsh| words(&format!("--hosts h1,h2 --rsh {rsh}"))));
+    command.extend(words(&format!("run -q -n {} --bind {first},{second} {settings}", stage.ranks)));
+    command.extend(
+        stage.rsh.iter().flat_map(|rsh| words(&format!("--hosts {} --rsh {rsh}", stage.hosts()))),
+    );
     command.extend([text(program), subcommand.into()]);
     Ok(Contender {
         name: name.into(),
@@ -132,6 +147,7 @@ fn mpi(stage: &Stage, bin: &Path, index: usize, is_ours: bool) -> Result<Vec<Con
     let (source, program) =
         (stage.scratch.path().join("mpi.c"), stage.scratch.path().join(format!("mpi{index}")));
     std::fs::write(&source, MPI_SOURCE)?;
+    std::fs::write(source.with_file_name("groups.c"), GROUPS_SOURCE)?;
     // The packaged wrappers ask for compilers of their own.
     let mut compile = if is_ours { Command::new("cc") } else { Command::new(bin.join("mpicc")) };
     compile.args(["-O2", "-pthread"]).arg(&source).arg("-o").arg(&program);
@@ -155,26 +171,31 @@ fn mpi(stage: &Stage, bin: &Path, index: usize, is_ours: bool) -> Result<Vec<Con
             name: format!("{name} {version}"),
             words: [
                 vec![text(bin.join("mpirun"))],
-                words(&format!("-n 2 {flags}")),
+                words(&format!("-n {} {flags}", stage.ranks)),
                 arguments.into(),
             ]
             .concat(),
             environment: [base.clone(), environment].concat(),
-            does: |work| work != Work::Handover,
+            does: Work::is_mpis,
         }
     };
     let hydra_hosts = stage
         .rsh
         .as_ref()
-        .map(|rsh| format!("-hosts h1,h2 -ppn 1 -launcher ssh -launcher-exec {rsh}"));
+        .map(|rsh| format!("-hosts {} -ppn 1 -launcher ssh -launcher-exec {rsh}", stage.hosts()));
     Ok(if about.contains("Open MPI") || about.contains("OpenRTE") {
         let (placing, own, ucx) = match &stage.rsh {
+            None if stage.shares_cores() => ("--oversubscribe --bind-to none".into(), "sm", "sm"),
             None => ("--bind-to core".into(), "sm", "sm"),
-            Some(rsh) => {
-                (format!("--host h1,h2 --bind-to none --mca plm_rsh_agent {rsh}"), "tcp", "tcp")
-            }
+            Some(rsh) => (
+                format!("--host {} --bind-to none --mca plm_rsh_agent {rsh}", stage.hosts()),
+                "tcp",
+                "tcp",
+            ),
         };
-        let common = format!("--allow-run-as-root {placing} --mca pml");
+        let yields = u8::from(stage.shares_cores());
+        let common =
+            format!("--allow-run-as-root {placing} --mca mpi_yield_when_idle {yields} --mca pml");
         vec![
             way("Open MPI", format!("{common} ob1 --mca btl self,{own}"), Vec::new()),
             way(
@@ -186,7 +207,7 @@ fn mpi(stage: &Stage, bin: &Path, index: usize, is_ours: bool) -> Result<Vec<Con
             ),
         ]
     } else if about.contains("Intel") {
-        let environment = match hydra_hosts {
+        let mut environment = match hydra_hosts {
             None => vec![("I_MPI_FABRICS", "shm".into())],
             Some(_) => vec![
                 ("I_MPI_FABRICS", "ofi".into()),
@@ -195,6 +216,10 @@ fn mpi(stage: &Stage, bin: &Path, index: usize, is_ours: bool) -> Result<Vec<Con
                 ("LD_LIBRARY_PATH", lib),
             ],
         };
+        if stage.shares_cores() {
+            environment
+                .extend([("I_MPI_THREAD_YIELD", "2".into()), ("I_MPI_SPIN_COUNT", "1".into())]);
+        }
         vec![way("Intel MPI", hydra_hosts.unwrap_or_default(), environment)]
     } else {
         // MPICH sees through network namespaces, and would use shared memory.
@@ -204,6 +229,8 @@ fn mpi(stage: &Stage, bin: &Path, index: usize, is_ours: bool) -> Result<Vec<Con
             .filter(|_| hydra_hosts.is_some())
             .map(|&(name, value)| (name, value.into()))
             .collect();
+        // It has no setting that makes it yield, so on a shared core each wait costs a time slice.
+        ensure!(!stage.shares_cores(), "it needs a core for each rank");
         vec![way("MPICH", hydra_hosts.unwrap_or("-bind-to core".into()), environment)]
     })
 }

@@ -30,6 +30,9 @@ pub struct Options {
     /// Put a bridge between the hosts that drops this share of packets; needs nft
     #[arg(long, requires = "net", value_name = "PERCENT", value_parser = clap::value_parser!(u8).range(..=20))]
     loss: Option<u8>,
+    /// Measure group operations, on this many ranks; with --net each is on a host of its own
+    #[arg(long, value_name = "RANKS", value_parser = clap::value_parser!(u32).range(2..=99))]
+    group: Option<u32>,
     /// The kinds of work [default: all]
     #[arg(long, value_delimiter = ',')]
     work: Vec<Work>,
@@ -47,9 +50,23 @@ pub struct Options {
 }
 
 impl Options {
-    fn cases(&self) -> Vec<Case> {
+    fn is_bridged(&self) -> bool {
+        self.loss.is_some() || self.ranks() > 2
+    }
+
+    fn ranks(&self) -> u32 {
+        self.group.unwrap_or(2)
+    }
+
+    fn cases(&self) -> Result<Vec<Case>> {
         const K: usize = 1 << 10;
         const M: usize = 1 << 20;
+        if self.group.is_some() || self.work.iter().any(|work| work.is_groups()) {
+            let mut cases =
+                Case::of_groups(&self.work, &self.size, &[8, 256, 8 * K, 256 * K, 16 * M])?;
+            cases.retain(|case| case.work.is_mpis());
+            return Ok(cases);
+        }
         let usual_sizes = |work| match (work, self.net) {
             (Work::Latency, false) => {
                 &[8, 64, 256, K, 4 * K, 16 * K, 64 * K, 256 * K, M, 4 * M, 16 * M, 64 * M][..]
@@ -66,7 +83,7 @@ impl Options {
             (Work::Threads, _) => &[2, 4],
             (Work::Handover, false) => &[4 * K, 64 * M],
             (Work::Matching, false) => &[1, 10_000],
-            (Work::Handover | Work::Matching, true) => &[],
+            _ => &[],
         };
         let works = if self.work.is_empty() {
             <Work as clap::ValueEnum>::value_variants()
@@ -85,7 +102,7 @@ impl Options {
             };
             sizes.iter().map(move |&size| Case { work, size })
         };
-        works.iter().flat_map(cases_of).collect()
+        Ok(works.iter().filter(|work| !work.is_groups()).flat_map(cases_of).collect())
     }
 }
 
@@ -94,12 +111,8 @@ pub fn compare(options: &Options) -> Result<()> {
     if options.net && rsh.is_none() {
         let mut again = Command::new("bash");
         again
-            .args([
-                "-c",
-                WITH_HOSTS,
-                "with-hosts",
-                if options.loss.is_some() { "2" } else { "pair" },
-            ])
+            .args(["-c", WITH_HOSTS, "with-hosts"])
+            .arg(if options.is_bridged() { options.ranks().to_string() } else { "pair".into() })
             .arg(std::env::current_exe()?)
             .args(std::env::args_os().skip(1));
         return Err(again.exec()).context("starting bash to make the test hosts");
@@ -108,7 +121,7 @@ pub fn compare(options: &Options) -> Result<()> {
     let allowed = rustix::thread::sched_getaffinity(None)?;
     let mut cpus = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
     let cpus = cpus.next().zip(cpus.next()).context("a comparison needs two CPUs")?.into();
-    let stage = Stage { cpus, rsh, scratch: tempfile::tempdir()? };
+    let stage = Stage { cpus, ranks: options.ranks(), rsh, scratch: tempfile::tempdir()? };
     let mut contenders = contenders::find(&stage, |bin, error| {
         eprintln!("skipping the MPI in {}: {error:#}", bin.display())
     })?;
@@ -119,7 +132,7 @@ pub fn compare(options: &Options) -> Result<()> {
     if options.only.is_empty() && contenders.iter().all(|it| it.name.starts_with(UNISONO)) {
         eprintln!("found no MPI to compare with: scripts/peers installs some");
     }
-    let tasks = crate::schedule(&options.cases(), REPEATS, options.net);
+    let tasks = crate::schedule(&options.cases()?, REPEATS, options.net, options.ranks());
     ensure!(!tasks.is_empty(), "that leaves nothing to measure");
 
     let progress = report::Progress::new(options.rounds as usize * contenders.len());
@@ -150,9 +163,13 @@ pub fn compare(options: &Options) -> Result<()> {
     drop(progress);
     let place = match (options.net, options.loss) {
         (_, Some(percent)) => format!("across a bridge that drops {percent}% of packets"),
+        (true, None) if options.is_bridged() => {
+            "across a bridge of veth pairs, which are no physical NICs".into()
+        }
         (true, None) => "across a veth pair, which is no physical NIC".into(),
         (false, None) => "on one host".into(),
     };
+    let place = options.group.map_or(place.clone(), |ranks| format!("among {ranks} ranks {place}"));
     options.output.show_comparison(&summary::summarize(entries), &place)
 }
 
@@ -223,11 +240,20 @@ fn take_samples(contender: &Contender, tasks: &[&Task], is_networked: bool) -> R
     let packets_before = is_networked.then(packets_on_link).transpose()?;
     let printed = launch(contender, tasks)?;
     if let Some(before) = packets_before {
-        let round_trips: usize =
-            tasks.iter().filter(|task| task.case.work.is_round_trip()).map(|task| task.count).sum();
+        let round_trips: usize = tasks
+            .iter()
+            .filter(|task| {
+                task.case.work.is_round_trip()
+                    || matches!(task.case.work, Work::Barrier | Work::Allreduce)
+            })
+            .map(|task| task.count)
+            .sum();
         let bytes: usize = tasks
             .iter()
-            .filter(|task| !matches!(task.case.work, Work::Matching | Work::Beside))
+            .filter(|task| {
+                !matches!(task.case.work, Work::Matching | Work::Beside)
+                    && !task.case.work.is_groups()
+            })
             .map(|task| task.count * task.case.size)
             .sum();
         // With segmentation offload one counted packet holds up to 64 KiB.

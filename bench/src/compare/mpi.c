@@ -18,7 +18,7 @@
 #include <unistd.h>
 
 enum { WINDOW = 64, CELLS = 1024, PACE_NS = 1000000, SETTLE_US = 20000, MATCHING_TAGS = 1000 };
-enum { BULK_AT = 4096 };
+enum { BULK_AT = 4096, PROBE_US = 2000 };
 
 struct task {
     char work[16];
@@ -27,7 +27,7 @@ struct task {
     float *times;
 };
 
-static int rank, other;
+static int rank, ranks, other;
 static unsigned char *outgoing, *incoming;
 static struct { _Alignas(64) _Atomic uint32_t stamp; } (*board)[CELLS];
 
@@ -52,7 +52,7 @@ static inline void relax(void) {
 static void share_board(void) {
     int place[2] = {getpid(), rank == 0 ? memfd_create("board", 0) : -1};
     size_t bytes = 2 * sizeof *board;
-    require(rank == 1 || ftruncate(place[1], bytes) == 0, "cannot make the board");
+    require(rank != 0 || ftruncate(place[1], bytes) == 0, "cannot make the board");
     MPI_Bcast(place, 2, MPI_INT, 0, MPI_COMM_WORLD);
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/fd/%d", place[0], place[1]);
@@ -67,6 +67,7 @@ static int by_value(const void *a, const void *b) {
 static double line_ns(void) {
     static uint32_t count;
     uint64_t batches[5];
+    if (rank > 1) return usleep(PROBE_US), 0;
     for (int batch = 0; batch < 5; batch++) {
         uint64_t start = now();
         for (int trip = 0; trip < 200; trip++) {
@@ -266,6 +267,8 @@ static float threads(size_t number, size_t count) {
 
 static int is(const struct task *task, const char *work) { return strcmp(task->work, work) == 0; }
 
+#include "groups.c"
+
 static void measure(struct task *task) {
     size_t size = task->size, count = task->count, step = count < WINDOW ? count : WINDOW;
     task->timed = is(task, "paced") || is(task, "beside") ? count : 1;
@@ -286,6 +289,9 @@ static void measure(struct task *task) {
         beside_bulk(size, count, task->times);
     } else if (is(task, "matching")) {
         if (rank == 0) task->times[0] = matching(size ? size : 1, count);
+    } else if (group_work(task) >= 0) {
+        group_rounds(group_work(task), size, count / 4 + 1);
+        task->times[0] = group_rounds(group_work(task), size, count);
     } else {
         stream(size, (count / 4 + step - 1) / step * step, is(task, "window"));
         task->times[0] = stream(size, count, is(task, "window"));
@@ -311,11 +317,12 @@ int main(int argc, char **argv) {
     MPI_Init_thread(&argc, &argv, is_threaded ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &level);
     require(!is_threaded || level == MPI_THREAD_MULTIPLE, "this MPI has no MPI_THREAD_MULTIPLE");
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     other = 1 - rank;
     /* Test hosts share their CPUs, which an MPI's own binding cannot know. */
     cpu_set_t cpus;
     CPU_ZERO(&cpus);
-    CPU_SET(atoi(argv[1 + rank]), &cpus);
+    CPU_SET(atoi(argv[1 + rank % 2]), &cpus);
     require(sched_setaffinity(0, sizeof cpus, &cpus) == 0, "cannot pin the rank");
     if (strncmp(argv[3], "startup", 7) == 0) {
         MPI_Sendrecv(NULL, 0, MPI_BYTE, other, 0, NULL, 0, MPI_BYTE, other, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
@@ -332,6 +339,7 @@ int main(int argc, char **argv) {
         task->times = (float *)touched(task->count * sizeof(float));
         size_t need = is(task, "window") ? (task->size + 1) * WINDOW : task->size + BULK_AT;
         if (is(task, "column") || is(task, "strided")) need *= 2;
+        if (group_work(task) >= 0) need = task->size * ranks;
         if (need > largest) largest = need;
     }
     outgoing = touched(largest);

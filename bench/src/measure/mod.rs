@@ -3,6 +3,7 @@
 mod bare_link;
 mod bare_shm;
 mod bare_tcp;
+mod groups;
 #[cfg(feature = "iceoryx2")]
 mod iceoryx;
 mod library;
@@ -65,6 +66,9 @@ pub fn measure(
 ) -> Result<Vec<Sample>> {
     if tasks.iter().all(|task| task.case.work == Work::Startup) {
         return meet(&endpoint).map(|()| Vec::new());
+    }
+    if tasks.iter().any(|task| task.case.work.is_groups()) {
+        return groups::measure(&endpoint, tasks, on_progress);
     }
     let driver = endpoint.driver(Rank(1 - endpoint.rank().0))?;
     let is_networked = driver != Driver::Shm;

@@ -77,20 +77,11 @@ pub fn time(pair: &mut impl Pair, Task { case, count }: Task) -> Result<Vec<f32>
             round_trips(pair, case.size, count / 4 + 1)?;
             round_trips(pair, case.size, count)
         }
-        Work::Beside
-        | Work::Matching
-        | Work::Startup
-        | Work::Column
-        | Work::Strided
-        | Work::Locked
-        | Work::Threads
-        | Work::Python => {
-            bail!("{} is not timed on a pair", case.work)
-        }
         Work::Stream | Work::Window => {
             stream(pair, case.size, (count / 4).next_multiple_of(count.min(crate::task::WINDOW)))?;
             stream(pair, case.size, count).map(|mean| vec![mean])
         }
+        _ => bail!("{} is not timed on a pair", case.work),
     }
 }
 

@@ -57,6 +57,7 @@ pub struct Circle {
     pub offspring: HashMap<u64, u64>,
     pub is_polled: bool,
     pub is_leaving: bool,
+    pub has_shrunk: bool,
     pub is_dropped: bool,
 }
 
@@ -79,6 +80,7 @@ impl Circle {
             offspring: HashMap::default(),
             is_polled: false,
             is_leaving: false,
+            has_shrunk: false,
             is_dropped: false,
         }
     }

@@ -15,6 +15,7 @@ use unisono_uapi::group::{self, Head, Topic, Verb};
 use zerocopy::IntoBytes;
 
 const WORLD: u64 = 0;
+const SUCCESSOR: u64 = 1;
 /// The boards that one rank makes at a time. Further groups use notes.
 const MOST_BOARDS: usize = 256;
 
@@ -47,6 +48,8 @@ pub enum Layout<'a> {
 /// What the survivors of a group have agreed.
 #[derive(Debug)]
 pub struct Survivors {
+    /// Their new group.
+    pub circle: CircleId,
     /// Their ranks in the old group.
     pub members: Vec<u32>,
     /// The operations that all of them, and any of them, have completed.
@@ -252,7 +255,11 @@ impl<T: Transport> Engine<T> {
     pub fn shrink(&mut self, key: CircleId) -> Option<Result<Survivors>> {
         let groups = self.groups();
         let circle = &groups.circles[key];
-        let (id, own, size) = (circle.id, circle.own, circle.circuit.size());
+        let (id, own, circuit) = (circle.id, circle.own, circle.circuit.clone());
+        let size = circuit.size();
+        if circle.has_shrunk {
+            return Some(Err(Error::BadCall("the group has been shrunk already".into())));
+        }
         if !circle.is_leaving {
             let tasks = groups.common.tasks.iter().map(|(_, task)| task);
             let unfinished = tasks.filter(|task| task.circle == key && !task.is_done);
@@ -262,22 +269,26 @@ impl<T: Transport> Engine<T> {
             self.core.switchboard.convene_shrink(id, group::encode(&completed));
             self.leave(key, false);
         }
-        Some(match self.core.switchboard.shrunk(id)? {
-            Err(NoMajority { reached }) => Err(Error::NoMajority { reached: *reached, size }),
-            Ok(minutes) => {
-                let members: Vec<_> = minutes.iter().map(|entry| entry.0).collect();
-                let counts = minutes.iter().map(|entry| group::decode(&entry.1).unwrap_or(0));
-                let (by_all, by_any) =
-                    (counts.clone().min().unwrap_or(0), counts.max().unwrap_or(0));
-                let is_sound = members.is_sorted_by(|a, b| a < b) && members.last() < Some(&size);
-                match is_sound && members.contains(&own) {
-                    true => Ok(Survivors { members, by_all, by_any }),
-                    false => Err(Error::NoMajority {
-                        reached: size.saturating_sub(members.len() as u32),
-                        size,
-                    }),
-                }
+        let outcome = self.core.switchboard.shrunk(id)?.clone();
+        let successor = mix([id, SUCCESSOR]);
+        let outcome = outcome.and_then(|minutes| {
+            let members: Vec<_> = minutes.iter().map(|entry| entry.0).collect();
+            let is_sound = members.is_sorted_by(|a, b| a < b) && members.last() < Some(&size);
+            if !is_sound || !members.contains(&own) {
+                return Err(NoMajority { reached: size.saturating_sub(members.len() as u32) });
             }
-        })
+            let counts = minutes.iter().map(|entry| group::decode(&entry.1).unwrap_or(0));
+            let (by_all, by_any) = (counts.clone().min().unwrap_or(0), counts.max().unwrap_or(0));
+            let ranks = members.iter().map(|&member| circuit.members[member as usize]).collect();
+            let circle = self.open_circle(successor, ranks, Layout::ByHost, None);
+            Ok(Survivors { circle, members, by_all, by_any })
+        });
+        self.groups().circles[key].has_shrunk = true;
+        Some(outcome.map_err(|NoMajority { reached }| {
+            // Others may yet carry a proposal that lists this member.
+            self.core.switchboard.stay_away(successor, &circuit.members);
+            self.advance_groups(Flush::All);
+            Error::NoMajority { reached, size }
+        }))
     }
 }

@@ -1,6 +1,6 @@
 //! Groups over a simulated network, in virtual time, while packets, modules and members are lost.
 
-use super::{CircleId, Layout, Rule, TaskId, Work};
+use super::{CircleId, Rule, TaskId, Work};
 use crate::matching::Pattern;
 use crate::protocol::{Engine, Region};
 use crate::{Any, Context, Error, Gone};
@@ -86,11 +86,10 @@ impl Node {
         } else if self.in_flight.is_empty() {
             // One that got every result cannot know that the others did, so all go to shrink.
             let Some(outcome) = self.engine.shrink(circle) else { return has_moved };
+            self.circle = outcome.as_ref().ok().map(|survivors| survivors.circle);
             self.shrunk = Some(outcome.ok().map(|it| (it.members, it.by_all)));
-            self.circle = self.shrunk.iter().flatten().next().map(|(members, _)| {
-                self.members = members.iter().map(|&member| Rank(member)).collect();
-                self.engine.derive(circle, 0, self.members.clone().into(), Layout::ByHost)
-            });
+            let survivors = self.shrunk.iter().flatten().flat_map(|verdict| &verdict.0);
+            self.members = survivors.map(|&member| Rank(member)).collect();
             (self.lengths, self.started, self.has_failed) = (vec![1], 0, false);
             return true;
         }

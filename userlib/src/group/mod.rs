@@ -46,7 +46,6 @@ use unisono_uapi::Rank;
 /// The labels of groups that all members of another make. A subset's is a hash.
 const DUPLICATE: u64 = 0;
 const SPLIT: u64 = 1;
-const SHRUNK: u64 = 2;
 
 /// Some of a job's ranks, in an order. Each has a rank in the group, from 0.
 ///
@@ -222,12 +221,12 @@ impl<'e> Group<'e> {
             None => Attempt::Pending(engine.progress(Flush::All)),
         };
         let outcome = self.endpoint.visit().wait(Patience::Forever, attempt);
-        let Survivors { members, by_all, by_any } = outcome.unwrap_or(Err(Error::TimedOut))?;
-        let rank = |member: &u32| self.members[*member as usize];
+        let Survivors { circle, members, by_all, by_any } =
+            outcome.unwrap_or(Err(Error::TimedOut))?;
         let lost = (0..self.size()).filter(|member| members.binary_search(member).is_err());
         Ok(Shrunk {
-            group: self.derive(SHRUNK, members.iter().map(rank).collect(), Layout::ByHost),
-            lost: lost.map(|member| rank(&member)).collect(),
+            group: Self::at(self.endpoint, circle, false),
+            lost: lost.map(|member| self.members[member as usize]).collect(),
             completed: by_all,
             completed_by_any: by_any,
         })

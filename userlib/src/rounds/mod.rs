@@ -13,7 +13,7 @@ mod tree;
 
 pub use council::{Fate, NoMajority};
 pub use mail::Letter;
-pub use tree::{Circuit, Tree, Uplink};
+pub use tree::{Circuit, FAN_IN, Tree, Uplink};
 
 use foldhash::HashMap;
 use mail::{Early, Mail};
@@ -43,6 +43,7 @@ pub struct Switchboard {
     served: Option<HashMap<u64, Vec<Rank>>>,
     early: Early,
     fates: HashMap<Rank, Fate>,
+    has_losses: bool,
     /// The groups with a council in session.
     deliberating: Vec<u64>,
     pub mail: Mail,
@@ -67,6 +68,7 @@ impl Switchboard {
             served: None,
             early: Early::default(),
             fates: HashMap::default(),
+            has_losses: false,
             deliberating: Vec::new(),
             mail: Mail::default(),
             news: Vec::new(),
@@ -169,7 +171,7 @@ impl Switchboard {
     /// Whether any rank is gone, or has been.
     #[inline]
     pub fn has_losses(&self) -> bool {
-        self.fates.capacity() > 0
+        self.has_losses
     }
 
     /// Whether a member of `group` is gone.
@@ -240,6 +242,13 @@ impl Switchboard {
             (Topic::Shrink, _) => self.hear_motion(from, head, body),
             (Topic::Abort, _) => {
                 seat.abort = seat.abort.into_iter().chain([(head.round.get(), from)]).min();
+                Ok(())
+            }
+            (Topic::Absent, _) => {
+                seat.note_absence(from);
+                self.has_losses = true;
+                self.note_loss(group, from);
+                self.deliberate(group, None);
                 Ok(())
             }
             (Topic::Board, _) if from == seat.circuit.members[0] => {

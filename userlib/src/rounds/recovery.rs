@@ -51,6 +51,7 @@ impl Switchboard {
     /// Nothing more will come from `rank`.
     pub fn lose(&mut self, rank: Rank, fate: Fate) {
         self.fates.insert(rank, fate);
+        self.has_losses = true;
         self.echoes.remove(&rank);
         self.mail.letters.retain(|letter| letter.to != rank);
         self.unplug_everywhere(rank);
@@ -66,14 +67,21 @@ impl Switchboard {
         self.fates.remove(&rank);
         self.mail.letters.retain(|letter| letter.to != rank);
         for seat in self.seats.values_mut().filter(|seat| seat.circuit.members.contains(&rank)) {
-            if !seat.replaced.contains(&rank) {
-                seat.replaced.push(rank);
-            }
+            seat.note_absence(rank);
             self.mail.emit(
                 rank,
                 Head::new(Topic::Failure, seat.group, 0, 0),
                 &group::encode(&rank),
             );
+        }
+    }
+
+    /// Tells `members` that this rank will never join `group`.
+    pub fn stay_away(&mut self, group: u64, members: &[Rank]) {
+        let culprit = group::encode(&self.rank);
+        for &member in members.iter().filter(|&&member| member != self.rank) {
+            self.mail.emit(member, Head::new(Topic::Absent, group, 0, 0), &[]);
+            self.mail.emit(member, Head::new(Topic::Failure, group, 0, 0), &culprit);
         }
     }
 
@@ -163,7 +171,7 @@ impl Switchboard {
         }
     }
 
-    fn deliberate(&mut self, group: u64, now: Option<Nanos>) {
+    pub(super) fn deliberate(&mut self, group: u64, now: Option<Nanos>) {
         let Some(seat) = self.seats.get_mut(&group) else { return };
         let (mut takeovers, mut shrink) = (std::mem::take(&mut seat.takeovers), seat.shrink.take());
         let members = &seat.circuit.members;
@@ -197,8 +205,9 @@ impl Switchboard {
         };
         seat.standing = Standing::Failed;
         seat.fail(seat.got, culprit);
-        // A neighbour that the chair could not reach still waits for this member's module.
-        let (head, body) = (seat.head(Topic::Failure, seat.got), group::encode(&culprit));
+        // A neighbour that the chair could not reach still waits for this member's module, perhaps
+// even for results that were adopted here.
+        let (head, body) = (seat.head(Topic::Failure, 0), group::encode(&culprit));
         let ports = seat.circuit.wiring(group, seat.epoch, seat.own).ports();
         ports
             .into_iter()

@@ -46,8 +46,9 @@ pub struct Seat {
     /// The council that ends each epoch so far.
     pub takeovers: Vec<Council>,
     pub shrink: Option<Council>,
-    /// Members whose ranks other processes have taken.
-    pub replaced: Vec<Rank>,
+    /// Members that are in the job and not in the group: they never came, or their ranks have
+    /// passed to other processes.
+    absent: Vec<Rank>,
     /// What the first member has said of a board.
     pub board: Option<Location>,
 }
@@ -73,7 +74,7 @@ impl Seat {
             lacks_module: false,
             takeovers: Vec::new(),
             shrink: None,
-            replaced: Vec::new(),
+            absent: Vec::new(),
             board: None,
         }
     }
@@ -83,7 +84,13 @@ impl Seat {
     }
 
     pub fn fate(&self, rank: Rank, fates: &HashMap<Rank, Fate>) -> Option<Fate> {
-        if self.replaced.contains(&rank) { Some(Fate::Ended) } else { fates.get(&rank).copied() }
+        if self.absent.contains(&rank) { Some(Fate::Ended) } else { fates.get(&rank).copied() }
+    }
+
+    pub fn note_absence(&mut self, rank: Rank) {
+        if !self.absent.contains(&rank) {
+            self.absent.push(rank);
+        }
     }
 
     pub fn fail(&mut self, round: u64, culprit: Rank) {
