@@ -76,7 +76,8 @@ fn sealing(criterion: &mut Criterion) {
     let party = |rank| Party { rank: Rank(rank), incarnation: 1 };
     let mut group = criterion.benchmark_group("seal: close and open");
     for (name, is_sealed) in [("aegis", true), ("crc", false)] {
-        let identity = Identity { job: 1, key: JobKey([1; 32]), own: party(0), is_sealed };
+        let identity =
+            Identity { job: 1, key: JobKey([1; 32]), own: party(0), ranks: u32::MAX, is_sealed };
         let seal = identity.seal_to(party(1), Purpose::Packet);
         for body in [32, 1048, 8192, 64_000] {
             let mut packet = vec![0; HEADER_BYTES + body + seal.trailer_bytes()];

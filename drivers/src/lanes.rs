@@ -11,7 +11,7 @@ use std::task::Poll;
 use unisono_uapi::Rank;
 use unisono_uapi::control::Card;
 use unisono_uapi::frame::Location;
-use unisono_uapi::net::LaneReport;
+use unisono_uapi::net::{LaneReport, NetCard};
 
 /// What leads to the peers that shared memory does not.
 #[derive(Debug)]
@@ -81,6 +81,21 @@ impl Lanes {
             }
             None => mismatch(),
         }
+    }
+
+    /// Like [`meet`](Self::meet), where a module in a daemon is at either end. That shares memory
+    /// with nobody.
+    pub fn meet_by_network(
+        &mut self,
+        rank: Rank,
+        incarnation: u64,
+        card: &NetCard,
+        is_on_this_host: bool,
+    ) -> Result<(), String> {
+        let net = self.net_mut().ok_or("this rank has no network lane")?;
+        net.meet(Party { rank, incarnation }, card, is_on_this_host)?;
+        self.is_remote[rank.index()] = true;
+        Ok(())
     }
 
     /// The datagram and TCP lanes, if the endpoint has them.

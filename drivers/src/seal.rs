@@ -40,11 +40,22 @@ pub struct Identity {
     pub key: JobKey,
     /// The endpoint.
     pub own: Party,
+    /// The job's ranks. Any peer past them is a module, and has only the [`module_key`].
+    pub ranks: u32,
     /// Whether packets are encrypted and authenticated, or only carry a checksum.
     pub is_sealed: bool,
 }
 
+/// The secret that a job's modules hold, from which the ranks' own cannot be had.
+pub fn module_key(key: &JobKey) -> JobKey {
+    JobKey(blake3::derive_key("unisono module", &key.0))
+}
+
 impl Identity {
+    fn key_for(&self, peer: Party) -> JobKey {
+        if peer.rank.0 < self.ranks { self.key.clone() } else { module_key(&self.key) }
+    }
+
     #[inline]
     pub(crate) fn job_on_wire(&self) -> [u8; 6] {
         let [low @ .., _, _] = self.job.to_le_bytes();
@@ -53,12 +64,12 @@ impl Identity {
 
     /// The seal of what goes to `peer`.
     pub fn seal_to(&self, peer: Party, purpose: Purpose) -> Seal {
-        Seal::derive(&self.key, self.own, peer, purpose, self.is_sealed)
+        Seal::derive(&self.key_for(peer), self.own, peer, purpose, self.is_sealed)
     }
 
     /// The seal of what comes from `peer`.
     pub fn seal_from(&self, peer: Party, purpose: Purpose) -> Seal {
-        Seal::derive(&self.key, peer, self.own, purpose, self.is_sealed)
+        Seal::derive(&self.key_for(peer), peer, self.own, purpose, self.is_sealed)
     }
 }
 

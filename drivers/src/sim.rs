@@ -93,7 +93,13 @@ impl Network {
     /// `rank`'s transport in the job numbered `job`.
     pub fn transport(&self, job: u64, rank: Rank, is_sealed: bool) -> Reliable<SimLink> {
         let party = |rank: Rank| Party { rank, incarnation: rank.0.into() };
-        let identity = Identity { job, key: JobKey([job as u8; 32]), own: party(rank), is_sealed };
+        let identity = Identity {
+            job,
+            key: JobKey([job as u8; 32]),
+            own: party(rank),
+            ranks: u32::MAX,
+            is_sealed,
+        };
         let ranks = self.state.borrow().sides.len();
         let mut transport = Reliable::new(self.link(rank), identity, ranks, self.datagram_limit);
         (0..ranks as u32).for_each(|peer| transport.meet(party(Rank(peer))));

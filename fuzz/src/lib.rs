@@ -64,7 +64,7 @@ const JOB: u64 = 1;
 const JOB_ON_WIRE: [u8; 6] = [1, 0, 0, 0, 0, 0];
 
 fn identity(own: Party, is_sealed: bool) -> Identity {
-    Identity { job: JOB, key: JobKey([1; 32]), own, is_sealed }
+    Identity { job: JOB, key: JobKey([1; 32]), own, ranks: u32::MAX, is_sealed }
 }
 
 /// Parts the packets, frames or letters of an input. Unlike lengths, it survives an insertion.

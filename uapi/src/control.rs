@@ -61,6 +61,35 @@ pub struct Card {
     pub max_unmatched: u32,
     /// Present if it has opened a network socket.
     pub net: Option<NetCard>,
+    /// The module that its host's daemon offers the job.
+    pub module: Option<ModuleCard>,
+}
+
+/// How to reach a module in a daemon.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ModuleCard {
+    /// Drawn afresh for each module.
+    pub incarnation: u64,
+    /// Its port.
+    pub net: NetCard,
+}
+
+/// The settings that a job's module must share.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ModuleWish {
+    /// Whether packets are sealed.
+    pub is_sealed: bool,
+    /// Whether the job uses TCP alone.
+    pub is_tcp: bool,
+}
+
+/// What a module is told of its job.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ModuleOrders {
+    /// The job, and the rank past its last that stands for the module.
+    pub place: Place,
+    /// The secret of what ranks and modules send each other. It opens nothing else.
+    pub key: JobKey,
 }
 
 /// How a rank left its job.
@@ -70,6 +99,8 @@ pub enum Departure {
     Closed,
     /// It ended with its endpoint open, or without opening one.
     Died,
+    /// The launcher has lost its host, on which it may still be running.
+    CutOff,
 }
 
 /// From a rank to its agent or daemon.
@@ -100,6 +131,13 @@ pub enum FromRank {
     WantQueue(String, XdpMode),
     /// Comes with the rank's UDP socket. Answered by [`ToRank::Queue`] or [`ToRank::NoQueue`].
     Socket,
+    /// The first message on a connection of its own. A daemon answers with [`ToRank::Module`], or
+    /// hangs up if it has no core for modules.
+    WantModule(ModuleWish),
+    /// The second, if the job takes the module.
+    ModuleOrders(ModuleOrders),
+    /// The next ranks' cards, and whether each is on this host. [`ToRank::Module`] answers the last.
+    ModulePeers(Vec<(Card, bool)>),
 }
 
 /// From an agent or daemon to a rank.
@@ -129,6 +167,8 @@ pub enum ToRank {
     Queue(QueueTerms),
     /// Why the rank gets no queue.
     NoQueue(String),
+    /// A module for the rank's job.
+    Module(ModuleCard),
 }
 
 /// Why a control stream cannot be read.

@@ -12,7 +12,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned};
 
 /// The rounds that a member may have open. Round `r` uses slot `r % SLOTS`.
-pub const SLOTS: u64 = 4;
+pub const SLOTS: u64 = 8;
 /// Each slot has two banks: a member that has a round's result starts on the slot's next round,
 /// while others are still at the last.
 pub const BANKS: usize = 2 * SLOTS as usize;
@@ -26,7 +26,8 @@ pub const BOARD_LEFT: usize = 0;
 pub const BOARD_FAILURE: usize = 136;
 /// A board's word that is set while any member may be asleep.
 pub const BOARD_ANY_ASLEEP: usize = 128;
-/// Offset of a board's words that say so of each member. The banks' cells follow, and their areas.
+/// Offset of a word for each member that says until which round. A word each for its last CPU
+/// follows, then the banks' cells, and their areas.
 pub const BOARD_ASLEEP: usize = 256;
 /// A cell is two 64-bit words. The first holds a stamp (12 bits), the declared length or
 /// [`CELL_LONG`] (4 bits) and the [`Signature`]. The second holds a long length, or a short payload.

@@ -44,6 +44,8 @@ pub use endpoint::{
 pub use error::{Disagreement, Error, Failed, Gone, Result};
 pub use group::Group;
 pub use job::NamedJob;
+#[doc(hidden)]
+pub use job::module;
 pub use settings::{Driver, Settings};
 pub use unisono_uapi::net::LaneReport;
 pub use unisono_uapi::status::Presence;
@@ -63,5 +65,5 @@ pub fn init_with(settings: &Settings) -> Result<Endpoint> {
 
 /// The manual's examples, as tests.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../../README.md"), include_str!("../../docs/library.md"))]
+#[doc = concat!(include_str!("../../README.md"), include_str!("../../docs/library.md"), include_str!("../../docs/groups.md"))]
 mod manual {}

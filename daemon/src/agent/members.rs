@@ -51,7 +51,12 @@ impl Members {
 
     pub async fn accept_from(self: Arc<Self>, listener: OwnedFd) -> io::Result<()> {
         let identity = NodeStatus::bare(node::host_name(), None, Health::NoDaemon);
-        let policy = Policy { serves_all_users: false, quota: Quota::UNLIMITED, xdp: Terms::Ranks };
+        let policy = Policy {
+            serves_all_users: false,
+            quota: Quota::UNLIMITED,
+            xdp: Terms::Ranks,
+            module_core: None,
+        };
         Node::new(identity, policy).serve(listener, self).await
     }
 

@@ -7,7 +7,7 @@ mod names;
 mod scrape;
 mod socket;
 
-use crate::node::{Node, Policy, log};
+use crate::node::{ModuleCore, Node, Policy, log};
 use anyhow::{Context, Result};
 use cluster::Cluster;
 use config::Config;
@@ -61,7 +61,15 @@ pub async fn run(options: Options) -> Result<()> {
         None => None,
     };
     let address = for_daemons.as_ref().map(TcpListener::local_addr).transpose()?;
-    let policy = Policy { serves_all_users: true, quota: config.quota, xdp: config.xdp_terms() };
+    let start_core =
+        |cpu| ModuleCore::start(cpu).with_context(|| format!("module-core: running on CPU {cpu}"));
+    let module_core = config.module_core.map(start_core).transpose()?;
+    let policy = Policy {
+        module_core,
+        serves_all_users: true,
+        quota: config.quota,
+        xdp: config.xdp_terms(),
+    };
     let node = Node::new(NodeStatus::bare(config.name.0, address, Health::Up), policy);
     if let Some(address) = config.metrics.map(toml::Spanned::into_inner) {
         let listener = TcpListener::bind(address).await;

@@ -40,6 +40,23 @@ pub struct Loan {
 pub type Outcome = oneshot::Receiver<io::Result<(Loan, Grant)>>;
 
 impl Terms {
+    /// Whether `client` may borrow `what`, which sends on the network in the daemon's name.
+    pub fn check_user(&self, client: &Client, what: &str) -> Result<(), Refusal> {
+        match self {
+            _ if client.is_operator() => Ok(()),
+            Self::Operator { group: None, .. } => Err(Reason::Permission.because(format_args!(
+                "the daemon lends {what} to root alone: the operator can set xdp-group"
+            ))),
+            Self::Operator { group: Some((name, gid)), .. } if !client.is_in_group(*gid) => {
+                Err(Reason::Permission.because(format_args!(
+                    "user {} is not in the group {name}, to which the daemon lends {what}",
+                    client.uid
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Allows `client` to ask for a queue of `interface`, in `mode` if it has the say.
     pub fn allow(
         &self,
@@ -48,21 +65,9 @@ impl Terms {
         mode: XdpMode,
         charge: impl FnOnce() -> Result<Charge, Refusal>,
     ) -> Result<Request, Refusal> {
-        let uid = client.uid;
+        self.check_user(client, "AF_XDP sockets")?;
         let options = match self {
             Self::Ranks => Options { mode, ..Options::default() },
-            Self::Operator { group: None, .. } if !client.is_operator() => {
-                return Err(Reason::Permission.because(
-                    "the daemon lends AF_XDP sockets to root alone: the operator can set xdp-group",
-                ));
-            }
-            Self::Operator { group: Some((name, gid)), .. }
-                if !client.is_operator() && !client.is_in_group(*gid) =>
-            {
-                return Err(Reason::Permission.because(format_args!(
-                    "user {uid} is not in the group {name}, to which the daemon lends AF_XDP sockets"
-                )));
-            }
             Self::Operator { interfaces, .. } => {
                 interfaces.get(&interface).cloned().unwrap_or_default()
             }

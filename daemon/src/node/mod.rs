@@ -7,6 +7,7 @@ mod census;
 mod client;
 mod connection;
 mod lender;
+mod modules;
 mod quota;
 mod refusal;
 mod session;
@@ -14,6 +15,7 @@ mod session;
 pub use client::{Client, take_descriptors};
 pub use connection::Connection;
 pub use lender::Terms;
+pub use modules::ModuleCore;
 pub use quota::Quota;
 pub use refusal::{Reason, Refusal, Refusals, log};
 
@@ -71,6 +73,7 @@ pub struct Policy {
     pub serves_all_users: bool,
     pub quota: Quota,
     pub xdp: Terms,
+    pub module_core: Option<ModuleCore>,
 }
 
 pub struct Node {

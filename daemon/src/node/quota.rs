@@ -18,16 +18,17 @@ const TURNS: usize = 16;
 pub struct Quota {
     pub connections: u32,
     pub queues: u32,
+    pub modules: u32,
 }
 
 impl Default for Quota {
     fn default() -> Self {
-        Self { connections: 1024, queues: 16 }
+        Self { connections: 1024, queues: 16, modules: 4 }
     }
 }
 
 impl Quota {
-    pub const UNLIMITED: Self = Self { connections: u32::MAX, queues: u32::MAX };
+    pub const UNLIMITED: Self = Self { connections: u32::MAX, queues: u32::MAX, modules: 0 };
 }
 
 /// A token bucket.
@@ -80,6 +81,7 @@ impl Meter {
 struct Account {
     connections: Meter,
     queues: Meter,
+    modules: Meter,
     arrivals: Bucket,
     turns: Arc<Semaphore>,
 }
@@ -98,13 +100,15 @@ impl Accounts {
         let (mut by_user, now) = (lock(&self.by_user), Instant::now());
         if !by_user.contains_key(&uid) {
             by_user.retain(|_, it| {
-                it.connections.count() + it.queues.count() > 0 || it.arrivals.full_at > now
+                it.connections.count() + it.queues.count() + it.modules.count() > 0
+                    || it.arrivals.full_at > now
             });
         }
         let rate = (self.quota.connections.saturating_mul(2).max(256), CONNECTIONS_PER_SECOND);
         work(by_user.entry(uid).or_insert_with(|| Account {
             connections: Meter::default(),
             queues: Meter::default(),
+            modules: Meter::default(),
             arrivals: Bucket::new(rate, now),
             turns: Semaphore::new(TURNS).into(),
         }))
@@ -123,6 +127,10 @@ impl Accounts {
 
     pub fn charge_queue(&self, uid: u32) -> Result<Charge, Refusal> {
         self.with(uid, |account| account.queues.charge(uid, self.quota.queues, "queues"))
+    }
+
+    pub fn charge_module(&self, uid: u32) -> Result<Charge, Refusal> {
+        self.with(uid, |account| account.modules.charge(uid, self.quota.modules, "modules"))
     }
 
     pub async fn await_turn(&self, uid: u32) -> OwnedSemaphorePermit {
@@ -150,7 +158,7 @@ mod tests {
 
     #[test]
     fn users_have_their_own_quotas_and_get_back_what_they_drop() {
-        let accounts = Accounts::new(Quota { connections: 1, queues: 0 });
+        let accounts = Accounts::new(Quota { connections: 1, queues: 0, modules: 0 });
         let first = accounts.charge_connection(1).unwrap();
         assert!(accounts.charge_connection(2).is_ok() && accounts.charge_queue(1).is_err());
         assert_eq!(accounts.charge_connection(1).err().unwrap().reason, Reason::Quota);

@@ -91,6 +91,9 @@ impl Node {
             Event::Message(_) if !client.is_on_this_host => Err(Reason::Permission.because(
                 "the process is in another network namespace, which needs a daemon of its own",
             )),
+            Event::Message(FromRank::WantModule(wish)) => {
+                self.host_module(wish, client, connection).await
+            }
             Event::Message(request) => {
                 let mut member = roster.admit(client, request, connection).await?;
                 drop(turn);

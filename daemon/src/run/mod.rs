@@ -143,14 +143,15 @@ impl Job {
                 self.printer
                     .say(format_args!("lost the agent on {}: {error:#}", self.hosts[index].name));
                 for rank in self.hosts[index].ranks.clone() {
-                    self.tell_agents(&ToAgent::Tell(ToRank::Left(Rank(rank), Departure::Died)));
+                    self.tell_agents(&ToAgent::Tell(ToRank::Left(Rank(rank), Departure::CutOff)));
                 }
                 // A rank may notice the host's silence just before the launcher does.
                 let blamed = self.verdict.first_blamed();
                 if blamed.is_some_and(|rank| self.hosts[index].ranks.contains(&rank.0)) {
                     self.own_failure.get_or_insert(crate::OWN_FAILURE);
                 }
-                self.fail(crate::OWN_FAILURE);
+                self.note_own_failure(crate::OWN_FAILURE);
+                self.end_unless_told_to_keep_going();
             }
             Event::Signal(number) => self.on_signal(number, is_started).await,
             Event::OutputFailed(error) => self.on_output_failure(&error),
@@ -189,8 +190,14 @@ impl Job {
             FromAgent::Exited(rank, exit)
                 if exit != Exit::Code(0) && self.ending.is_none_or(|(step, _)| step == 0) =>
             {
+                if self.options.keep_going {
+                    self.printer.say(format_args!(
+                        "rank {rank} {}; the others go on",
+                        verdict::describe(&exit)
+                    ));
+                }
                 self.verdict.note_failure(rank, exit);
-                self.begin_ending();
+                self.end_unless_told_to_keep_going();
             }
             FromAgent::Alive
             | FromAgent::Exited(..)
@@ -264,10 +271,20 @@ impl Job {
     }
 
     fn fail(&mut self, status: i32) {
+        self.note_own_failure(status);
+        self.begin_ending();
+    }
+
+    fn note_own_failure(&mut self, status: i32) {
         if self.verdict.first().is_none() {
             self.own_failure.get_or_insert(status);
         }
-        self.begin_ending();
+    }
+
+    fn end_unless_told_to_keep_going(&mut self) {
+        if !self.options.keep_going {
+            self.begin_ending();
+        }
     }
 
     fn begin_ending(&mut self) {

@@ -39,6 +39,9 @@ pub struct Options {
     /// Read settings from a TOML file [default: $UNISONO_CONFIG]
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
+    /// When a rank or a host fails, let the others run on; the status is still the first failure's
+    #[arg(long)]
+    pub keep_going: bool,
     /// Do not show the pinning
     #[arg(short, long)]
     pub quiet: bool,

@@ -4,7 +4,9 @@ use super::{JobView, RankView, View, printable};
 use crate::ranges::ranges;
 use comfy_table::Table;
 use std::collections::BTreeMap;
-use unisono_uapi::status::{Activity, Health, Operation, Presence, Report, Stage};
+use unisono_uapi::status::{
+    Activity, GroupReport, Health, Operation, Paths, Presence, Report, Stage,
+};
 
 fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
@@ -47,6 +49,43 @@ fn describe(Operation { stage, peer, context, tag, bytes }: &Operation) -> Strin
     format!("{what} ({tag}{context})")
 }
 
+fn describe_wait(group: &GroupReport) -> Option<String> {
+    let mut awaited: Vec<_> = group.awaited.iter().map(|rank| rank.0).collect();
+    awaited.sort_unstable();
+    let whom =
+        if awaited.is_empty() { "its module".into() } else { format!("rank {}", ranges(awaited)) };
+    Some(format!("{whom} in {} (group {:x})", group.waiting_in.as_ref()?, group.id))
+}
+
+/// Each group that has run, as the first of its members in view has seen it.
+fn groups(job: &JobView) -> String {
+    let mut by_id = BTreeMap::new();
+    for group in job.ranks.iter().filter_map(|rank| rank.report).flat_map(|report| &report.groups) {
+        by_id.entry(group.id).or_insert(group);
+    }
+    by_id.retain(|_, group| group.paths != Paths::default());
+    let row = |group: &&GroupReport| {
+        let Paths { board, module, daemon, exchange, hosts } = group.paths;
+        let paths = [
+            ("board", board),
+            ("module", module),
+            ("daemon", daemon),
+            ("exchange", exchange),
+            ("hosts", hosts),
+        ];
+        let used =
+            paths.iter().filter(|path| path.1 > 0).map(|(name, count)| format!("{name}:{count}"));
+        [
+            format!("{:x}", group.id),
+            group.size.to_string(),
+            used.collect::<Vec<_>>().join(" "),
+            group.takeovers.to_string(),
+        ]
+    };
+    let header = ["GROUP", "MEMBERS", "PATH:OPERATIONS", "TAKEOVERS"];
+    if by_id.is_empty() { String::new() } else { table(header, by_id.values().map(row)) }
+}
+
 fn doing(report: &Report) -> String {
     let open = (report.operations.len() as u64).saturating_add(report.operations_unlisted);
     match (&report.activity, report.operations.first()) {
@@ -55,7 +94,8 @@ fn doing(report: &Report) -> String {
         (Activity::Computing, None) => "computing".into(),
         (Activity::Computing, Some(_)) => format!("computing, with {open} unfinished"),
         (Activity::Waiting { quiet_ms }, first) => {
-            let what = first.map_or("its peers".into(), describe);
+            let in_group = report.groups.first().and_then(describe_wait);
+            let what = in_group.or(first.map(describe)).unwrap_or("its peers".into());
             let more = if open > 1 { format!(" and {} more", open - 1) } else { String::new() };
             format!("waiting {:.1} s for {what}{more}", *quiet_ms as f64 / 1e3)
         }
@@ -77,6 +117,7 @@ fn job(job: &JobView) -> String {
     let header = ["RANK", "NODE", "PID", "LANES:PEERS", "RETRANSMITS", "DOING"];
     let mut text = format!("\njob {name} of user {user}: {seen} of {size} ranks in view\n");
     text += &table(header, job.ranks.iter().map(rank_row));
+    text += &groups(job);
     let mut notes = BTreeMap::<_, Vec<_>>::new();
     for (rank, report) in job.ranks.iter().filter_map(|it| Some((it.rank, it.report?))) {
         let shortfalls = report.queue.iter().flat_map(|queue| &queue.shortfalls).cloned();

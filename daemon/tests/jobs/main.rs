@@ -4,6 +4,7 @@ mod bypass;
 mod daemon;
 mod engines;
 mod failures;
+mod groups;
 #[path = "../../../drivers/tests/support/hosts.rs"]
 mod hosts;
 mod lanes;

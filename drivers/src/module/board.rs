@@ -13,7 +13,8 @@ use unisono_uapi::group::*;
 
 /// What the areas of all members come to, unless that makes one too small or too large.
 const AREAS_BYTES: usize = 4 << 20;
-const LARGEST_AREA: usize = 64 << 10;
+/// The reader copies one round's area out while the writer fills the next.
+const LARGEST_AREA: usize = 32 << 10;
 /// Keeps the starts of the areas in different sets of the cache.
 const AREA_SKEW: usize = 5 * 128;
 const STAMP_SHIFT: u32 = Signature::BITS + 4;
@@ -23,19 +24,16 @@ const STAMP_SHIFT: u32 = Signature::BITS + 4;
 struct Layout {
     members: usize,
     cells: usize,
-    /// The cells of one bank lie together, as they are read together.
-    bank_cells: usize,
     areas: usize,
     area_bytes: usize,
 }
 
 impl Layout {
     fn new(members: usize) -> Self {
-        let cells = (BOARD_ASLEEP + 4 * members).next_multiple_of(128);
-        let bank_cells = (members * CELL_BYTES).next_multiple_of(128);
+        let cells = (BOARD_ASLEEP + 8 * members).next_multiple_of(128);
         let share = AREAS_BYTES / BANKS / members.next_power_of_two();
         let area_bytes = share.clamp(16 << 10, LARGEST_AREA).max(64 * members);
-        Self { members, cells, bank_cells, areas: cells + BANKS * bank_cells, area_bytes }
+        Self { members, cells, areas: cells + BANKS * members * CELL_BYTES, area_bytes }
     }
 
     fn bytes(self) -> usize {
@@ -104,15 +102,15 @@ impl Board {
         unsafe { AtomicU32::from_ptr(self.base.add(offset).cast()) }
     }
 
-    /// Every member's cell for `round`.
+    /// A member's cell for `round`.
     #[inline(always)]
-    fn cells(&self, round: u64) -> &[[AtomicU64; 2]] {
-        let Layout { cells, bank_cells, members, .. } = self.layout;
-        // SAFETY: the layout has them there, aligned and mapped.
-        unsafe {
-            let first = self.base.add(cells + round as usize % BANKS * bank_cells);
-            std::slice::from_raw_parts(first.cast(), members)
-        }
+    fn cell(&self, round: u64, member: usize) -> &[AtomicU64; 2] {
+        let Layout { cells, members, .. } = self.layout;
+        assert!(member < members);
+        // With no gaps, whoever takes a line to write its cell gets its neighbours' with it.
+        let index = round as usize % BANKS * members + member;
+        // SAFETY: the layout has it there, aligned and mapped.
+        unsafe { &*self.base.add(cells + index * CELL_BYTES).cast() }
     }
 
     /// The room for a payload of `member` in `round`: 8 bytes if `is_inline`, and else its area.
@@ -120,7 +118,7 @@ impl Board {
     /// A member may write its own once it has read all it needs of the round [`SLOTS`] before.
     #[inline(always)]
     pub fn room(&self, round: u64, member: usize, is_inline: bool) -> *mut u8 {
-        let cell = &self.cells(round)[member];
+        let cell = self.cell(round, member);
         if is_inline {
             return cell[1].as_ptr().cast();
         }
@@ -132,7 +130,7 @@ impl Board {
     /// Contributes what lies in this member's room, which is inline only if `declared` is short.
     #[inline(always)]
     pub fn post(&self, round: u64, signature: Signature, declared: u64) {
-        let [head, rest] = &self.cells(round)[self.own];
+        let [head, rest] = self.cell(round, self.own);
         let is_long = declared > Self::INLINE_BYTES as u64;
         if is_long {
             rest.store(declared, Relaxed);
@@ -146,22 +144,35 @@ impl Board {
     #[inline(always)]
     pub fn has_posted(&self, round: u64, member: usize) -> bool {
         // Pairs with the Release store in `post`.
-        (self.cells(round)[member][0].load(Acquire) ^ stamp(round)) >> STAMP_SHIFT == 0
+        (self.cell(round, member)[0].load(Acquire) ^ stamp(round)) >> STAMP_SHIFT == 0
     }
 
-    /// Whether all have contributed to `round`. `seen` counts those known to, and starts at 0.
+    /// Whether all others have contributed to `round`. `seen` counts those known to, and starts at 0.
     #[inline(always)]
     pub fn is_complete(&self, round: u64, seen: &mut usize) -> bool {
-        while *seen < self.layout.members && self.has_posted(round, *seen) {
+        while *seen < self.layout.members && (*seen == self.own || self.has_posted(round, *seen)) {
             *seen += 1;
         }
         *seen == self.layout.members
     }
 
+    /// Whether all others have posted `signature` for a complete round, and `declared` if given.
+    #[inline(always)]
+    pub fn all_say(&self, round: u64, signature: Signature, declared: Option<u64>) -> bool {
+        let mut agree = true;
+        for member in 0..self.layout.members {
+            if member != self.own {
+                let (theirs, length) = self.entry(round, member);
+                agree &= theirs == signature && declared.is_none_or(|declared| declared == length);
+            }
+        }
+        agree
+    }
+
     /// What `member` has posted for a complete round: its signature and its declared length.
     #[inline(always)]
     pub fn entry(&self, round: u64, member: usize) -> (Signature, u64) {
-        let [head, rest] = &self.cells(round)[member];
+        let [head, rest] = self.cell(round, member);
         let head = head.load(Relaxed);
         let code = head >> Signature::BITS & 15;
         let signature = Signature(head & ((1 << Signature::BITS) - 1));
@@ -189,34 +200,70 @@ impl Board {
         ((round as u32).wrapping_sub((failure >> 32) as u32) as i32 >= 0).then_some(Rank(rank))
     }
 
-    /// Asks to be woken when a round ends. Returns whether the request is new: a waker runs no
-    /// fence and may then miss it, so the first sleep must be short.
-    pub fn request_wake(&self) -> bool {
-        let words = [BOARD_ASLEEP + 4 * self.own, BOARD_ANY_ASLEEP];
-        // Pairs with the swaps in `wake`.
-        let were_set = words.map(|word| self.word(word).swap(1, AcqRel));
-        fence(SeqCst);
-        were_set.contains(&0)
+    /// Whether a member that `round` waits for has last run on this thread's CPU, which is then
+    /// worth giving up. Those from `first` on are looked at.
+    #[inline]
+    pub fn awaits_this_cpu(&self, round: u64, first: usize) -> bool {
+        // SAFETY: it has no preconditions. A failure is one more CPU, which all would share.
+        let cpu = unsafe { libc::sched_getcpu() }.wrapping_add(2) as u32;
+        let cpu_of = |member| self.word(BOARD_ASLEEP + 4 * (self.layout.members + member));
+        if cpu_of(self.own).load(Relaxed) != cpu {
+            cpu_of(self.own).store(cpu, Relaxed);
+        }
+        let is_here = |member| [0, cpu].contains(&cpu_of(member).load(Relaxed));
+        (first..self.layout.members)
+            .any(|member| is_here(member) && !self.has_posted(round, member))
     }
 
-    /// Shows `each` the other members that have asked to be woken.
+    /// Asks to be woken when `round` ends. Returns whether the request is new: a waker runs no
+    /// fence and may then miss it, so the first sleep must be short.
+    pub fn request_wake(&self, round: u64) -> bool {
+        // These pair with the updates in `wake_sleepers`.
+        let was_asked =
+            self.word(BOARD_ASLEEP + 4 * self.own).swap(request(round), AcqRel) == request(round);
+        let was_announced = self.word(BOARD_ANY_ASLEEP).swap(1, AcqRel) == 1;
+        fence(SeqCst);
+        !(was_asked && was_announced)
+    }
+
+    /// Shows `each` up to `most` members that sleep until `round` ends. They pass it on, so that no
+    /// one member is charged for all: the scheduler would make the rest spin for as long each.
     #[inline(always)]
-    pub fn wake(&self, each: impl FnMut(usize)) {
+    pub fn wake(&self, round: u64, most: usize, each: impl FnMut(usize)) {
         if self.word(BOARD_ANY_ASLEEP).load(Relaxed) != 0 {
-            self.wake_sleepers(each);
+            self.wake_sleepers(round, most, each);
         }
     }
 
     #[cold]
-    fn wake_sleepers(&self, each: impl FnMut(usize)) {
-        // Pairs with the swaps in `request_wake`.
-        let take = |word| self.word(word).swap(0, AcqRel) != 0;
-        if take(BOARD_ANY_ASLEEP) {
-            let sleepers =
-                (0..self.layout.members).filter(|member| take(BOARD_ASLEEP + 4 * member));
-            sleepers.filter(|&member| member != self.own).for_each(each);
+    fn wake_sleepers(&self, round: u64, mut most: usize, mut each: impl FnMut(usize)) {
+        let Layout { members, .. } = self.layout;
+        let any = self.word(BOARD_ANY_ASLEEP);
+        let words =
+            (self.own..members).chain(0..self.own).map(|it| (it, self.word(BOARD_ASLEEP + 4 * it)));
+        for (member, word) in words.clone() {
+            let asked = word.load(Relaxed);
+            let is_due = asked != 0 && request(round).wrapping_sub(asked) as i32 >= 0;
+            if is_due
+                && most > 0
+                && word.compare_exchange(asked, 0, AcqRel, Relaxed).is_ok()
+                && member != self.own
+            {
+                most -= 1;
+                each(member);
+            }
+        }
+        let is_anyone_left = || words.clone().any(|(_, word)| word.load(Acquire) != 0);
+        // These pair with the swaps in `request_wake`.
+        if !is_anyone_left() && any.swap(0, AcqRel) != 0 && is_anyone_left() {
+            any.swap(1, AcqRel);
         }
     }
+}
+
+/// What a member that sleeps until `round` ends has in its word. Never 0.
+fn request(round: u64) -> u32 {
+    (round as u32) << 1 | 1
 }
 
 impl Drop for Board {

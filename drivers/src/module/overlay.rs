@@ -36,25 +36,25 @@ impl Kernel {
     #[inline(always)]
     pub fn new(op: Op, element: Element) -> Self {
         match element {
-            Element::I8 => Self::of::<i8, 64>(op),
-            Element::I16 => Self::of::<i16, 32>(op),
-            Element::I32 => Self::of::<i32, 16>(op),
-            Element::I64 => Self::of::<i64, 8>(op),
-            Element::U8 => Self::of::<u8, 64>(op),
-            Element::U16 => Self::of::<u16, 32>(op),
-            Element::U32 => Self::of::<u32, 16>(op),
-            Element::U64 => Self::of::<u64, 8>(op),
-            Element::F32 => Self::of::<f32, 16>(op),
-            Element::F64 => Self::of::<f64, 8>(op),
+            Element::I8 => Self::of::<i8>(op),
+            Element::I16 => Self::of::<i16>(op),
+            Element::I32 => Self::of::<i32>(op),
+            Element::I64 => Self::of::<i64>(op),
+            Element::U8 => Self::of::<u8>(op),
+            Element::U16 => Self::of::<u16>(op),
+            Element::U32 => Self::of::<u32>(op),
+            Element::U64 => Self::of::<u64>(op),
+            Element::F32 => Self::of::<f32>(op),
+            Element::F64 => Self::of::<f64>(op),
         }
     }
 
     #[inline(always)]
-    fn of<T: Lane, const LANES: usize>(op: Op) -> Self {
+    fn of<T: Lane>(op: Op) -> Self {
         macro_rules! choose {
             ($($op:ident)*) => {
                 match op {
-                    $(Op::$op => (vectors::<T, LANES, { Op::$op as u8 }> as Loop, size_of::<T>()),)*
+                    $(Op::$op => (vectors::<T, { Op::$op as u8 }> as Loop, size_of::<T>()),)*
                     Op::MinAt => (pairs::<T, false> as Loop, size_of::<Indexed<T>>()),
                     Op::MaxAt => (pairs::<T, true> as Loop, size_of::<Indexed<T>>()),
                 }
@@ -166,26 +166,17 @@ macro_rules! floats {
 
 floats!(f32 f64);
 
-/// Reads whole blocks before it writes them, so that it is vectorised even in place.
+/// A plain loop, for the compiler to vectorise.
 #[inline(always)]
-unsafe fn blocks<T: Lane, const LANES: usize, const OP: u8>(
-    out: *mut u8,
-    left: *const u8,
-    right: *const u8,
-    range: Range<usize>,
-) {
+unsafe fn each<T: Lane, const OP: u8>(out: *mut u8, left: *const u8, right: *const u8, len: usize) {
     let op = const { Op::ALL[OP as usize] };
-    for at in (0..range.len() / size_of::<[T; LANES]>())
-        .map(|i| range.start + i * size_of::<[T; LANES]>())
-    {
-        // SAFETY: `Kernel::apply`'s contract, and the block lies in the range.
+    let (out, left, right) = (out.cast::<T>(), left.cast::<T>(), right.cast::<T>());
+    for at in 0..len / size_of::<T>() {
+        // SAFETY: `Kernel::apply`'s contract.
         unsafe {
-            let mut block = left.add(at).cast::<[T; LANES]>().read_unaligned();
-            let other = right.add(at).cast::<[T; LANES]>().read_unaligned();
-            for lane in 0..LANES {
-                block[lane] = T::overlay(op, block[lane], other[lane]);
-            }
-            out.add(at).cast::<[T; LANES]>().write_unaligned(block);
+            let result =
+                T::overlay(op, left.add(at).read_unaligned(), right.add(at).read_unaligned());
+            out.add(at).write_unaligned(result);
         }
     }
 }
@@ -194,14 +185,22 @@ macro_rules! widths {
     ($($(#[$feature:meta])* $name:ident;)*) => {$(
         $(#[$feature])*
         #[inline(never)]
-        unsafe fn $name<T: Lane, const LANES: usize, const OP: u8>(
+        unsafe fn $name<T: Lane, const OP: u8>(
             out: *mut u8,
             left: *const u8,
             right: *const u8,
             len: usize,
         ) {
+            // Every operator commutes. The compiler must see that two pointers are one, or it
+            // takes them for an overlap and goes element by element.
+            let (left, right) = if right == out { (right, left) } else { (left, right) };
             // SAFETY: `Kernel::apply`'s contract.
-            unsafe { blocks::<T, LANES, OP>(out, left, right, 0..len) }
+            unsafe {
+                match left == out {
+                    true => each::<T, OP>(out, out, right, len),
+                    false => each::<T, OP>(out, left, right, len),
+                }
+            }
         }
     )*};
 }
@@ -214,33 +213,31 @@ widths! {
 
 /// The loops that this processor can run, the widest first.
 #[inline(always)]
-fn usable<T: Lane, const LANES: usize, const OP: u8>() -> impl Iterator<Item = Loop> {
+fn usable<T: Lane, const OP: u8>() -> impl Iterator<Item = Loop> {
     #[cfg(target_arch = "x86_64")]
     let wide = {
         use std::arch::is_x86_feature_detected as has;
         let has_avx512 = has!("avx512f") && has!("avx512bw") && has!("avx512dq");
-        let widest = has_avx512.then_some(avx512::<T, LANES, OP> as Loop);
-        widest.into_iter().chain(has!("avx2").then_some(avx2::<T, LANES, OP> as Loop))
+        let widest = has_avx512.then_some(avx512::<T, OP> as Loop);
+        widest.into_iter().chain(has!("avx2").then_some(avx2::<T, OP> as Loop))
     };
     #[cfg(not(target_arch = "x86_64"))]
     let wide = std::iter::empty();
-    wide.chain([baseline::<T, LANES, OP> as Loop])
+    wide.chain([baseline::<T, OP> as Loop])
 }
 
-unsafe fn vectors<T: Lane, const LANES: usize, const OP: u8>(
+unsafe fn vectors<T: Lane, const OP: u8>(
     out: *mut u8,
     left: *const u8,
     right: *const u8,
     len: usize,
 ) {
-    let whole = len - len % size_of::<[T; LANES]>();
     // SAFETY: `Kernel::apply`'s contract, and the processor has what the loop needs.
     unsafe {
-        blocks::<T, 1, OP>(out, left, right, whole..len);
-        if whole > 0
-            && let Some(widest) = usable::<T, LANES, OP>().next()
-        {
-            widest(out, left, right, whole);
+        if len == size_of::<T>() {
+            each::<T, OP>(out, left, right, size_of::<T>());
+        } else if let Some(widest) = usable::<T, OP>().next() {
+            widest(out, left, right, len);
         }
     }
 }
@@ -280,7 +277,7 @@ mod tests {
     use super::*;
     use zerocopy::IntoBytes;
 
-    fn every_width_matches_the_scalar<T: Lane, const LANES: usize, const OP: u8>() {
+    fn every_width_matches_the_scalar<T: Lane, const OP: u8>() {
         let mut rng = fastrand::Rng::with_seed(OP.into());
         // These bytes make zeros, infinities and NaNs of both signs common.
         let mut bytes = || -> Vec<u8> {
@@ -288,9 +285,18 @@ mod tests {
         };
         let (left, right) = (bytes(), bytes());
         let (left, right, mut expected) = (left[1..].as_ptr(), right.as_ptr(), [0; 4096]);
-        // SAFETY: all hold 4096 bytes.
-        unsafe { blocks::<T, 1, OP>(expected.as_mut_ptr(), left, right, 0..4096) };
-        for width in usable::<T, LANES, OP>() {
+        for at in (0..4096).step_by(size_of::<T>()) {
+            // SAFETY: all hold 4096 bytes.
+            unsafe {
+                vectors::<T, OP>(
+                    expected.as_mut_ptr().add(at),
+                    left.add(at),
+                    right.add(at),
+                    size_of::<T>(),
+                )
+            };
+        }
+        for width in usable::<T, OP>() {
             let mut out = [0; 4096];
             // SAFETY: as above.
             unsafe { width(out.as_mut_ptr(), right, left, 4096) };
@@ -307,10 +313,10 @@ mod tests {
     fn every_simd_width_gives_the_same_bits_with_the_operands_either_way() {
         macro_rules! check {
             ($($op:ident)*) => {$(
-                every_width_matches_the_scalar::<i8, 64, { Op::$op as u8 }>();
-                every_width_matches_the_scalar::<u64, 8, { Op::$op as u8 }>();
-                every_width_matches_the_scalar::<f32, 16, { Op::$op as u8 }>();
-                every_width_matches_the_scalar::<f64, 8, { Op::$op as u8 }>();
+                every_width_matches_the_scalar::<i8, { Op::$op as u8 }>();
+                every_width_matches_the_scalar::<u64, { Op::$op as u8 }>();
+                every_width_matches_the_scalar::<f32, { Op::$op as u8 }>();
+                every_width_matches_the_scalar::<f64, { Op::$op as u8 }>();
             )*};
         }
         check!(And Or Xor LogicalAnd LogicalOr LogicalXor Min Max Sum Product);

@@ -279,7 +279,7 @@ fn party(rank: Rank) -> Party {
 }
 
 fn identity(rank: Rank, is_sealed: bool) -> Identity {
-    Identity { job: 1, key: JobKey([1; 32]), own: party(rank), is_sealed }
+    Identity { job: 1, key: JobKey([1; 32]), own: party(rank), ranks: u32::MAX, is_sealed }
 }
 
 fn net_pair(is_apart: bool, lanes: [Lane; 2], io: Io, is_sealed: bool) -> ([Net; 2], Vec<Lease>) {

@@ -4,9 +4,9 @@ use super::on_board::Scheme;
 use super::on_hosts::label_of;
 use super::task::Task;
 use super::{Common, TaskId};
-use crate::Error;
 use crate::protocol::Core;
 use crate::rounds::Circuit;
+use crate::{Error, Result};
 use foldhash::HashMap;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,6 +14,11 @@ use unisono_drivers::module::{Board, Outlet, bundle};
 use unisono_uapi::Rank;
 use unisono_uapi::group::{Head, SLOTS, Topic, Verb};
 use unisono_uapi::status::Paths;
+
+/// The sleepers that a member wakes when it sees a round end.
+pub const WOKEN_BY_EACH: usize = 2;
+/// A member that waits copies so much of its own part between looks at the board.
+const IDLE_COPY_BYTES: usize = 8 << 10;
 
 #[derive(Debug)]
 pub enum Route {
@@ -48,6 +53,7 @@ pub struct Circle {
     pub taken: u64,
     /// How many members are known to have written the board's next round.
     seen: usize,
+    has_copied: bool,
     pub end: Option<End>,
     /// The operations started, and the first that a loss has failed.
     pub started: u64,
@@ -73,6 +79,7 @@ impl Circle {
             sent: 0,
             taken: 0,
             seen: 0,
+            has_copied: false,
             end: None,
             started: 0,
             first_lost: u64::MAX,
@@ -83,6 +90,25 @@ impl Circle {
             has_shrunk: false,
             is_dropped: false,
         }
+    }
+
+    /// Numbers an operation, and checks its arguments. One with bad arguments still takes its
+    /// round, and so tells the others.
+    #[inline(always)]
+    pub fn admit(&mut self, task: &mut Task) {
+        (task.number, self.started) = (self.started, self.started + 1);
+        if let Err(fault) = task.work.resolve(self.own, self.circuit.size()) {
+            task.refuse(fault);
+        } else if task.work.pile.is_null() {
+            task.plan_own_copy();
+        }
+    }
+
+    /// Queues an operation that has been admitted.
+    #[inline(always)]
+    pub fn push(&mut self, id: TaskId, task: &Task) {
+        self.queue.push_back(id);
+        self.contributed += usize::from(task.sent == task.rounds);
     }
 
     /// Contributes to the rounds that it can, and takes those that have ended.
@@ -100,7 +126,7 @@ impl Circle {
         if self.end.is_some() {
             self.abandon(common, core);
         }
-        before != (self.sent, self.taken, self.queue.len())
+        std::mem::take(&mut self.has_copied) || before != (self.sent, self.taken, self.queue.len())
     }
 
     #[inline(always)]
@@ -126,15 +152,14 @@ impl Circle {
     /// Takes the oldest open round, if it has ended.
     #[inline(always)]
     fn take(&mut self, common: &mut Common, core: &mut Core) -> bool {
-        let (id, round) = (self.queue[0], self.taken);
-        let task = &mut common.tasks[id];
+        let (task, round) = (&mut common.tasks[self.queue[0]], self.taken);
         if core.is_owner_away && task.calls_back() {
             return false;
         }
         let has_more = match &self.route {
             Route::Board(board) if board.is_complete(round, &mut self.seen) => {
                 self.seen = 0;
-                self.wake(board, core);
+                self.wake(board, WOKEN_BY_EACH, core);
                 task.read(board, round, &mut common.scratch).map(|()| task.scheme == Scheme::Hosts)
             }
             Route::Board(board) => {
@@ -144,6 +169,7 @@ impl Circle {
                 } else if core.switchboard.has_losses() || board.culprit(round).is_some() {
                     self.end = self.loss_on(board, core).map(End::Lost);
                 }
+                self.has_copied |= task.copy_own(IDLE_COPY_BYTES);
                 return false;
             }
             _ => match core.switchboard.result(self.id, round) {
@@ -154,6 +180,14 @@ impl Circle {
                 }
             },
         };
+        self.conclude_round(has_more, common, core);
+        true
+    }
+
+    /// The first operation has read its round, and knows whether it `has_more` for the hosts to do.
+    #[inline(always)]
+    pub fn conclude_round(&mut self, has_more: Result<bool>, common: &mut Common, core: &mut Core) {
+        let (task, round) = (&mut common.tasks[self.queue[0]], self.taken);
         (self.taken, task.taken) = (round + 1, task.taken + 1);
         match has_more {
             Ok(_) if task.taken < task.rounds => {}
@@ -161,10 +195,10 @@ impl Circle {
             Err(error) => {
                 task.fail(error);
                 self.end = self.leaver(round, core).map(End::Left);
+                self.end.inspect(|_| self.first_lost = self.first_lost.min(task.number));
                 self.retire(false, common, core);
             }
         }
-        true
     }
 
     /// The first operation's rounds are over.
@@ -191,8 +225,8 @@ impl Circle {
     }
 
     #[inline(always)]
-    pub fn wake(&self, board: &Board, core: &mut Core) {
-        board.wake(|member| {
+    pub fn wake(&self, board: &Board, most: usize, core: &mut Core) {
+        board.wake(self.taken, most, |member| {
             let nudge = Head::new(Topic::Nudge, self.id, 0, 0);
             core.switchboard.mail.emit(self.circuit.members[member], nudge, &[]);
             core.has_group_work = true;

@@ -115,7 +115,7 @@ impl Groups {
         let circle = &mut self.circles[key];
         let mut is_in_order = circle.end.is_none();
         if let Route::Board(board) = std::mem::replace(&mut circle.route, Route::Closed) {
-            circle.wake(&board, core);
+            circle.wake(&board, usize::MAX, core);
             self.boards -= usize::from(circle.own == 0);
             is_in_order = true;
         }

@@ -12,6 +12,7 @@ mod on_hosts;
 mod on_modules;
 mod opening;
 mod pile;
+mod quick;
 mod rule;
 mod task;
 #[cfg(test)]
@@ -22,6 +23,7 @@ mod work;
 pub use membership::{Layout, Survivors, mix};
 pub use pile::Pile;
 pub use rule::Rule;
+pub use task::Task;
 pub use work::Work;
 
 use crate::protocol::{Closing, Core, Engine};
@@ -30,7 +32,6 @@ use circle::{Circle, Route};
 use foldhash::HashMap;
 use on_hosts::Schedule;
 use slab::Slab;
-use task::Task;
 use unisono_drivers::{Flush, Transport};
 use unisono_uapi::Rank;
 use unisono_uapi::group::Verb;
@@ -169,19 +170,20 @@ impl Groups {
         has_moved
     }
 
-    /// Queues an operation. One with bad arguments still takes its round, and so tells the others.
-    #[inline(always)]
     fn enqueue(&mut self, key: CircleId, work: Work<'static>) -> TaskId {
-        let (circle, common) = (&mut self.circles[key], &mut self.common);
-        let id = common.tasks.insert(Task::new(work, key, circle.started));
-        let task = &mut common.tasks[id];
-        if let Err(fault) = task.work.resolve(circle.own, circle.circuit.size()) {
-            task.refuse(fault);
-        }
+        let mut task = Task::new(work, key);
+        self.circles[key].admit(&mut task);
+        self.adopt(task)
+    }
+
+    /// Takes on an operation that its group has admitted.
+    #[inline(always)]
+    fn adopt(&mut self, task: Task) -> TaskId {
+        let (key, common) = (task.circle, &mut self.common);
         common.open += usize::from(task.work.verb != Verb::Leave);
         common.calling_back += usize::from(task.calls_back());
-        circle.started += 1;
-        circle.queue.push_back(id);
+        self.circles[key].push(common.tasks.vacant_key(), &task);
+        let id = common.tasks.insert(task);
         self.poll(key);
         id
     }
@@ -250,8 +252,7 @@ impl<T: Transport> Engine<T> {
     #[inline(always)]
     pub unsafe fn start_task(&mut self, circle: CircleId, work: Work<'_>) -> TaskId {
         // SAFETY: the caller's promise.
-        let work = unsafe { std::mem::transmute::<Work<'_>, Work<'static>>(work) };
-        let id = self.groups().enqueue(circle, work);
+        let id = self.groups().enqueue(circle, unsafe { work.unbound() });
         self.advance_groups(Flush::All);
         id
     }

@@ -1,6 +1,7 @@
 //! Operations on one host. Data of any length crosses the board in rounds, written once and read
 //! or combined where it lies.
 
+use super::disagreement;
 use super::pile::Pile;
 use super::task::{Task, UNKNOWN};
 use super::work::is_varying;
@@ -40,6 +41,14 @@ fn piece(range: Range<usize>, size: usize, index: u64) -> Range<usize> {
 #[inline(always)]
 fn rounds_for(len: usize, chunk: usize) -> u64 {
     if len <= chunk { 1 } else { len.div_ceil(chunk) as u64 }
+}
+
+/// What each member has posted for a complete round, without its data.
+fn entries(board: &Board, round: u64, size: u32) -> impl Iterator<Item = Run<'static>> {
+    (0..size).map(move |member| {
+        let (signature, declared) = board.entry(round, member as usize);
+        Run { members: member..member + 1, signature, declared, is_overlaid: false, body: &[] }
+    })
 }
 
 impl Task {
@@ -112,10 +121,12 @@ impl Task {
         };
         // SAFETY: the operation holds its input and output, and each piece lies within them.
         unsafe {
-            let stream = |piece: Range<usize>| work.write_stream(piece.start, room(0, piece.len()));
             match self.scheme {
-                Scheme::Streams => stream(piece(0..len, area, index)),
-                Scheme::Whole(chunk) if !is_unread => stream(piece(0..len, chunk, index)),
+                Scheme::Streams | Scheme::Whole(_) if !is_unread => {
+                    let chunk = if let Scheme::Whole(chunk) = self.scheme { chunk } else { area };
+                    let piece = piece(0..len, chunk, index);
+                    work.write_stream(piece.start, room(0, piece.len()));
+                }
                 Scheme::Striped { stripe, lag, .. } => {
                     let returned = index.checked_sub(lag).filter(|_| lag > 0);
                     let stripes = work.others().map(|member| (member, work.input, index));
@@ -129,11 +140,15 @@ impl Task {
                         );
                     }
                 }
-                Scheme::Whole(_) | Scheme::Hosts => {}
+                _ => {}
             }
         }
         let signature = if index == 0 { work.signature } else { Signature::bare(Verb::More) };
         board.post(round, signature, work.declared as u64);
+        if matches!(work.verb, Verb::Allgather | Verb::AllgatherVarying) {
+            // The same bytes, while they are in the cache.
+            self.copy_own(area);
+        }
     }
 
     /// Takes in the operation's next round, which is the board's `round` and complete.
@@ -144,19 +159,6 @@ impl Task {
             self.open_on(board, round)?;
         }
         let work = &self.work;
-        let (own, is_inline) = (work.own as usize, work.declared <= Board::INLINE_BYTES);
-        // Combines the bytes at `range` of the vectors, which lie at `at` of the others' rooms.
-        let mut fold = |members, range: Range<usize>, at: usize, into: usize| {
-            let part = |member| match member == own {
-                true => work.input.start.wrapping_add(range.start).cast_const(),
-                false => board.room(round, member, is_inline).wrapping_add(at).cast_const(),
-            };
-            let out = work.output.start.wrapping_add(into);
-            // SAFETY: the operation holds its input and output, and the ranges lie in them and in rooms.
-            work.rule
-                .iter()
-                .for_each(|rule| unsafe { rule.fold(members, part, out, range.len(), scratch) });
-        };
         // SAFETY: the round is complete, and no scheme passes the end of an area.
         let area_of = |member, at, len| unsafe {
             std::slice::from_raw_parts(board.room(round, member as usize, false).add(at), len)
@@ -173,22 +175,14 @@ impl Task {
                     (work.wanted(), piece(0..work.declared, chunk, index));
                 let range = wanted.start.max(here.start)..wanted.end.min(here.end);
                 if !range.is_empty() {
-                    fold(
-                        members,
-                        range.clone(),
-                        range.start - here.start,
-                        range.start - wanted.start,
-                    );
+                    let (at, into) = (range.start - here.start, range.start - wanted.start);
+                    self.fold((board, round, at), members, range, into, scratch);
                 }
             }
             Scheme::Striped { stripe, lag, .. } => {
                 let range = piece(work.share(work.own), stripe, index);
-                fold(
-                    work.size as usize,
-                    range.clone(),
-                    own * stripe,
-                    range.start - work.wanted().0.start,
-                );
+                let (at, into) = (work.own as usize * stripe, range.start - work.wanted().0.start);
+                self.fold((board, round, at), work.size as usize, range, into, scratch);
                 for member in work.others().filter(|_| (1..=index).contains(&lag)) {
                     let piece = piece(work.share(member), stripe, index - lag);
                     let result = area_of(member, member as usize * stripe, piece.len());
@@ -198,38 +192,66 @@ impl Task {
             }
             Scheme::Streams | Scheme::Hosts => {}
         }
-        // A little at a time, while the others write the next round.
-        self.copy_own(if index + 1 == self.rounds { usize::MAX } else { area });
         Ok(())
+    }
+
+    /// Combines the bytes at `range` of the first `members`' vectors, which lie at `at` of the
+    /// others' rooms, to `into` of the output.
+    #[inline(always)]
+    fn fold(
+        &self,
+        (board, round, at): (&Board, u64, usize),
+        members: usize,
+        range: Range<usize>,
+        into: usize,
+        scratch: &mut Pile,
+    ) {
+        let Some(rule) = &self.work.rule else { return };
+        let (own, is_inline) = (self.work.own as usize, self.work.declared <= Board::INLINE_BYTES);
+        let (mine, out) = (
+            self.work.input.start.wrapping_add(range.start),
+            self.work.output.start.wrapping_add(into),
+        );
+        let part = move |member| {
+            if member == own { mine } else { board.room(round, member, is_inline).wrapping_add(at) }
+                .cast_const()
+        };
+        // SAFETY: the operation holds its input and output, and the ranges lie in them and in rooms.
+        unsafe { rule.fold(members, part, out, range.len(), scratch) };
     }
 
     #[inline(always)]
     fn open_on(&mut self, board: &Board, round: u64) -> Result<()> {
-        let entries = (0..self.work.size).map(|member| {
-            let (signature, declared) = board.entry(round, member as usize);
-            Run { members: member..member + 1, signature, declared, is_overlaid: false, body: &[] }
-        });
-        self.agree(entries.clone())?;
+        let (size, agreed) = (self.work.size, self.agreed_length());
+        if !board.all_say(round, self.work.signature, agreed) {
+            return Err(disagreement::among(self.number, entries(board, round, size)));
+        }
         self.rounds = match self.scheme {
-            Scheme::Streams if self.work.declared == 0 && !is_varying(self.work.verb) => 1,
+            Scheme::Streams if agreed == Some(0) => 1,
             Scheme::Streams => {
-                let (area, outline) = (board.area_bytes(), self.work.outline());
-                // A faulty member may have changed its length since it was compared.
-                let agreed = (!is_varying(self.work.verb)).then_some(self.work.declared);
-                let runs = entries.map(|run| {
-                    let (member, declared) =
-                        (run.members.start, agreed.unwrap_or(run.declared as usize));
-                    let len = outline.stream_len(member, declared);
-                    let room = board.room(
-                        round,
-                        member as usize,
-                        len.max(declared) <= Board::INLINE_BYTES,
-                    );
+                if !self.work.pile.is_null() {
+                    self.lay_out(entries(board, round, size));
+                }
+                let (area, mut longest) = (board.area_bytes(), 0);
+                for member in 0..size {
+                    let declared = match member == self.work.own {
+                        true => self.work.declared as u64,
+                        // A faulty member may have changed its length since it was compared.
+                        false => agreed.unwrap_or_else(|| board.entry(round, member as usize).1),
+                    };
+                    let (room, len) = self.stream_of(board, round, member, declared as usize);
                     // SAFETY: the round is complete, and the room holds that much.
                     let body = unsafe { std::slice::from_raw_parts(room, len.min(area)) };
-                    Run { body, declared: declared as u64, ..run }
-                });
-                rounds_for(self.open_movement(runs), area)
+                    let (members, signature) = (member..member + 1, self.work.signature);
+                    longest = longest.max(self.take_run(&Run {
+                        members,
+                        signature,
+                        declared,
+                        is_overlaid: false,
+                        body,
+                    }));
+                }
+                rounds_for(longest, area)
             }
             Scheme::Whole(chunk) => rounds_for(self.work.declared, chunk),
             Scheme::Striped { rounds, lag, .. } => rounds + lag,

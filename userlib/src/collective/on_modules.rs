@@ -1,5 +1,6 @@
 //! An operation's one round through modules, or through the members' own exchange.
 
+use super::disagreement;
 use super::pile::Pile;
 use super::task::Task;
 use super::work::{Work, is_varying};
@@ -61,10 +62,19 @@ impl Task {
     /// Takes in the round's result. Returns whether data is left for the hosts to move.
     pub fn conclude(&mut self, result: &[u8], scratch: &mut Pile) -> Result<bool> {
         let runs = bundle::runs(result);
-        self.agree(runs.clone())?;
+        let (signature, declared) = (self.work.signature, self.agreed_length());
+        if !runs
+            .clone()
+            .all(|run| run.signature == signature && declared.is_none_or(|it| it == run.declared))
+        {
+            return Err(disagreement::among(self.number, runs));
+        }
         let work = &self.work;
         let Some(rule) = &work.rule else {
-            let longest = self.open_movement(runs);
+            if !work.pile.is_null() {
+                self.lay_out(runs.clone());
+            }
+            let longest = runs.map(|run| self.take_run(&run)).max().unwrap_or(0);
             return Ok(!self.work.is_carried(longest));
         };
         if !work.is_carried(work.declared) {

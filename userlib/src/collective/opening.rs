@@ -3,49 +3,32 @@
 use super::disagreement;
 use super::task::{Intake, Task};
 use super::work::is_varying;
+use crate::Error;
 use crate::protocol::Region;
-use crate::{Error, Result};
 use std::ops::Range;
 use unisono_drivers::module::bundle::Run;
 
 impl Task {
-    /// Fails if any of `runs` has other arguments than this member.
+    /// The length that all members must declare, unless each has its own.
     #[inline(always)]
-    pub fn agree<'a>(&self, runs: impl Iterator<Item = Run<'a>> + Clone) -> Result<()> {
-        let (signature, declared) = (self.work.signature, self.work.declared as u64);
-        let may_differ = is_varying(self.work.verb);
-        let agrees =
-            |run: Run<'_>| run.signature == signature && (may_differ || run.declared == declared);
-        if runs.clone().all(agrees) { Ok(()) } else { Err(disagreement::among(self.number, runs)) }
+    pub fn agreed_length(&self) -> Option<u64> {
+        (!is_varying(self.work.verb)).then_some(self.work.declared as u64)
     }
 
-    /// Takes in what has come for an operation that moves data, and lists the rest in `intakes`.
-    /// Returns the length of the longest stream.
+    /// Takes in what a run has sent for an operation that moves data, and lists the rest in
+    /// `intakes`. Returns the length of its longest stream.
     #[inline(always)]
-    pub fn open_movement<'a>(&mut self, runs: impl Iterator<Item = Run<'a>> + Clone) -> usize {
-        if !self.work.pile.is_null() && self.work.collects() {
-            self.lay_out(runs.clone());
-        }
-        let (sources, mut longest) = (self.work.sources(), 0);
-        for run in runs {
-            let (Range { start, end }, declared) = (run.members.clone(), run.declared as usize);
-            // Only a root differs from the rest of its run.
-            for member in [start, end - 1, self.work.root.clamp(start, end - 1)] {
-                longest = longest.max(self.work.stream_len(member, declared));
-            }
-            for member in start.max(sources.start)..end.min(sources.end) {
-                if member != self.work.own {
-                    self.take_opening(member, declared, run.payload(member));
-                }
+    pub fn take_run(&mut self, run: &Run<'_>) -> usize {
+        let (Range { start, end }, declared) = (run.members.clone(), run.declared as usize);
+        let sources = self.work.sources();
+        for member in start.max(sources.start)..end.min(sources.end) {
+            if member != self.work.own {
+                self.take_opening(member, declared, run.payload(member));
             }
         }
-        if sources.contains(&self.work.own) {
-            let (part, landing) = (self.work.part(self.work.own), self.work.landing(self.work.own));
-            if self.fits(self.work.own, part.len(), landing.len()) {
-                self.own_copy = (self.work.input.at(part), self.work.output.at(landing));
-            }
-        }
-        longest
+        // Only a root differs from the rest of its run.
+        let len = |member| self.work.stream_len(member, declared);
+        len(start).max(len(end - 1)).max(len(self.work.root.max(start).min(end - 1)))
     }
 
     #[inline(always)]
@@ -75,7 +58,7 @@ impl Task {
     }
 
     /// Makes room for all members' data, back to back.
-    fn lay_out<'a>(&mut self, runs: impl Iterator<Item = Run<'a>>) {
+    pub fn lay_out<'a>(&mut self, runs: impl Iterator<Item = Run<'a>>) {
         // SAFETY: the operation holds the pile.
         let pile = unsafe { &mut *self.work.pile };
         let (mut total, unit) = (0usize, self.work.input.unit);
@@ -93,5 +76,6 @@ impl Task {
             pile.spans.fill(0..0);
             self.fail(Error::Io(std::io::ErrorKind::OutOfMemory.into()));
         }
+        self.plan_own_copy();
     }
 }

@@ -59,7 +59,7 @@ impl Rule {
     ///
     /// # Safety
     /// All must be valid for `len` bytes. `out` may be one of the parts, but not overlap any.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn fold(
         &self,
         members: usize,

@@ -65,11 +65,11 @@ impl std::fmt::Debug for Task {
 
 impl Task {
     #[inline(always)]
-    pub fn new(work: Work<'static>, circle: usize, number: u64) -> Self {
+    pub fn new(work: Work<'static>, circle: usize) -> Self {
         Self {
             work,
             circle,
-            number,
+            number: 0,
             sent: 0,
             taken: 0,
             rounds: UNKNOWN,
@@ -99,16 +99,30 @@ impl Task {
         self.fail(Error::BadCall(fault));
     }
 
-    /// Copies up to `most` more bytes of this member's own part.
+    /// Notes what this member has for itself, once it is known where that goes.
     #[inline(always)]
-    pub fn copy_own(&mut self, most: usize) {
+    pub fn plan_own_copy(&mut self) {
+        let (work, own) = (&self.work, self.work.own);
+        if work.verb != Verb::Broadcast && work.sources().contains(&own) {
+            let (from, to) = (work.input.at(work.part(own)), work.output.at(work.landing(own)));
+            if self.fits(own, from.len, to.len) {
+                self.own_copy = (from, to);
+            }
+        }
+    }
+
+    /// Copies up to `most` more bytes of this member's own part. Returns whether there were any.
+    #[inline(always)]
+    pub fn copy_own(&mut self, most: usize) -> bool {
         let (from, to) = self.own_copy;
         let len = from.len.min(most);
-        if len > 0 && from.start != to.start {
+        let has_any = len > 0 && from.start != to.start;
+        if has_any {
             // SAFETY: the operation holds both, and they are apart unless they are the same.
             unsafe { copy(to.get_mut(0, len), from.get(0, len)) };
             self.own_copy = (from.at(len..from.len), to.at(len..to.len));
         }
+        has_any
     }
 
     /// Whether it calls the program's code.

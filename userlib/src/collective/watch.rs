@@ -81,7 +81,7 @@ impl<T: Transport> Engine<T> {
             if is_owner_away && common.tasks[id].calls_back() {
                 continue;
             }
-            let is_new = board.request_wake();
+            let is_new = board.request_wake(circle.taken);
             let limit = if board.is_complete(circle.taken, &mut 0) {
                 Some(0)
             } else {

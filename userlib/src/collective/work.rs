@@ -39,34 +39,6 @@ pub struct Work<'a> {
     pub declared: usize,
 }
 
-/// What the length of a member's stream depends on.
-#[derive(Clone, Copy)]
-pub struct Outline {
-    verb: Verb,
-    root: u32,
-    size: u32,
-}
-
-impl Outline {
-    #[inline(always)]
-    fn is_sender(self, member: u32) -> bool {
-        match self.verb {
-            Verb::Broadcast | Verb::Scatter | Verb::ScatterVarying => member == self.root,
-            Verb::Gather | Verb::GatherVarying => member != self.root,
-            _ => true,
-        }
-    }
-
-    #[inline(always)]
-    pub fn stream_len(self, member: u32, declared: usize) -> usize {
-        match self.verb {
-            _ if !self.is_sender(member) => 0,
-            Verb::Scatter | Verb::AllToAll => declared.saturating_mul(self.size as usize - 1),
-            _ => declared,
-        }
-    }
-}
-
 /// Sixteen bits that differ for most lists of numbers, and are the number if there is one small one.
 fn check_of(numbers: impl IntoIterator<Item = usize>) -> u16 {
     let mix =
@@ -124,6 +96,14 @@ impl<'a> Work<'a> {
     #[inline(always)]
     pub fn bare(verb: Verb) -> Self {
         Self::new(verb, Some(Element::U8), Region::of::<u8>(&[]), Region::of::<u8>(&[]))
+    }
+
+    /// # Safety
+    /// The spans must last as long as the result is used.
+    #[inline(always)]
+    pub unsafe fn unbound(self) -> Work<'static> {
+        // SAFETY: the caller's promise.
+        unsafe { std::mem::transmute::<Self, Work<'static>>(self) }
     }
 
     /// The same, with copies of the spans.
@@ -202,9 +182,10 @@ impl<'a> Work<'a> {
         Ok((self.share(self.own).len(), if is_even { 0 } else { check_of(lens()) }))
     }
 
+    #[inline(always)]
     fn resolve_movement(&mut self) -> Result<(), String> {
         let (splits_input, splits_output) =
-            (self.is_personal() && self.outline().is_sender(self.own), self.collects());
+            (self.is_personal() && self.is_sender(self.own), self.collects());
         let has_pile = !self.pile.is_null();
         if is_varying(self.verb) {
             if splits_input {
@@ -246,10 +227,13 @@ impl<'a> Work<'a> {
     }
 
     fn split_evenly(&self, what: &str, region: Region) -> Result<usize, String> {
-        let (count, size) = (region.len / region.unit, self.size as usize);
-        match count % size {
-            0 => Ok(count / size * region.unit),
-            _ => Err(format!("the {what} has {count} elements, which {size} members cannot share")),
+        let (size, part) = (self.size as usize, region.len / self.size as usize);
+        match part * size == region.len && region.holds(part) {
+            true => Ok(part),
+            false => Err(format!(
+                "the {what} has {} elements, which {size} members cannot share",
+                region.len / region.unit
+            )),
         }
     }
 
@@ -262,11 +246,15 @@ impl<'a> Work<'a> {
         if spans.len() != self.size as usize {
             return Err(format!("the {what} has {} spans, for {} members", spans.len(), self.size));
         }
-        let count = region.len / region.unit;
-        match spans.iter().position(|span| span.start > span.end || span.end > count) {
-            Some(at) => {
-                Err(format!("span {at} is {:?}, in an {what} of {count} elements", spans[at]))
-            }
+        let is_bad = |span: &Range<usize>| {
+            span.start > span.end || span.end.saturating_mul(region.unit) > region.len
+        };
+        match spans.iter().position(is_bad) {
+            Some(at) => Err(format!(
+                "span {at} is {:?}, in an {what} of {} elements",
+                spans[at],
+                region.len / region.unit
+            )),
             None => Ok(()),
         }
     }
@@ -291,8 +279,12 @@ impl<'a> Work<'a> {
     }
 
     #[inline(always)]
-    pub fn outline(&self) -> Outline {
-        Outline { verb: self.verb, root: self.root, size: self.size }
+    fn is_sender(&self, member: u32) -> bool {
+        match self.verb {
+            Verb::Broadcast | Verb::Scatter | Verb::ScatterVarying => member == self.root,
+            Verb::Gather | Verb::GatherVarying => member != self.root,
+            _ => true,
+        }
     }
 
     /// The members whose data this one gets, perhaps with itself.
@@ -314,7 +306,11 @@ impl<'a> Work<'a> {
     /// The length of the stream of a member that has declared `declared`.
     #[inline(always)]
     pub fn stream_len(&self, member: u32, declared: usize) -> usize {
-        self.outline().stream_len(member, declared)
+        match self.verb {
+            _ if !self.is_sender(member) => 0,
+            Verb::Scatter | Verb::AllToAll => declared.saturating_mul(self.size as usize - 1),
+            _ => declared,
+        }
     }
 
     #[inline(always)]
@@ -359,6 +355,9 @@ impl<'a> Work<'a> {
         if !self.sends.is_empty() {
             return self.span(&self.sends, self.input.unit, member);
         }
+        if self.verb == Verb::ReduceScatter {
+            return member as usize * self.output.len..(member as usize + 1) * self.output.len;
+        }
         let unit = self.rule.as_ref().map_or(1, Rule::unit);
         let (count, size) = (self.declared / unit, self.size as usize);
         let start = |member: usize| (count / size * member + member.min(count % size)) * unit;
@@ -394,9 +393,12 @@ impl<'a> Work<'a> {
         }
     }
 
+    #[inline(always)]
     unsafe fn write_parts(&self, offset: usize, room: &mut [u8]) {
         let (window, mut start) = (offset..offset + room.len(), self.table_bytes());
-        for (index, part) in self.others().map(|member| self.part(member)).enumerate() {
+        for index in 0..self.size as usize - 1 {
+            let next = self.own + 1 + index as u32;
+            let part = self.part(if next < self.size { next } else { next - self.size });
             let (from, to) = (start.max(window.start), window.end.min(start + part.len()));
             if from < to {
                 // SAFETY: `write_stream`'s contract, and the range lies in the part.

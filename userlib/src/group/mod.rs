@@ -213,7 +213,7 @@ impl<'e> Group<'e> {
     /// Agrees with the other survivors who they are and how far they came, and makes their group.
     /// Every survivor calls it, and this group has no more operations.
     ///
-    /// It needs a majority of the members, unless all the rest are known to have ended. So at most
+    /// It needs a majority of the members, unless all the rest are known to have died. So at most
     /// one side of a partition goes on, and the other gets [`Error::NoMajority`].
     pub fn shrink(&self) -> Result<Shrunk<'e>> {
         let attempt = |engine: &mut Engine<Lanes>, _| match engine.shrink(self.circle) {

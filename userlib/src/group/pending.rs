@@ -1,7 +1,7 @@
 //! The forms in which a call runs: blocking, with a deadline, and in the background.
 
 use super::{Call, Group};
-use crate::collective::{Pile, TaskId, Work};
+use crate::collective::{Pile, Task, TaskId, Work};
 use crate::protocol::{Engine, Region};
 use crate::station::{Attempt, Patience, Visit};
 use crate::{Endpoint, Error, Result};
@@ -9,6 +9,7 @@ use std::marker::PhantomData;
 use std::time::Instant;
 use unisono_drivers::Flush;
 use unisono_drivers::lanes::Lanes;
+use unisono_uapi::group::Verb;
 
 /// An operation's own copies of its buffers, so that it can outlive the caller's.
 #[derive(Debug, Default)]
@@ -52,6 +53,12 @@ impl Visit<'_> {
         unsafe { self.start_task(group.circle, work) }
     }
 
+    #[inline(never)]
+    fn complete_task(&mut self, id: TaskId) -> Result<()> {
+        self.await_task(id, Patience::Forever);
+        self.groups().collect(id)
+    }
+
     /// Waits for an operation. Returns whether it is done.
     #[inline(always)]
     pub(crate) fn await_task(&mut self, id: TaskId, patience: Patience) -> bool {
@@ -76,13 +83,38 @@ impl<'e> Group<'e> {
     /// Runs `call`, and returns when this member's buffers are done with.
     ///
     /// All members must run the same operations in the same order, each in the form that it likes.
-    #[inline]
+    #[inline(always)]
     pub fn run(&self, call: Call<'_>) -> Result<()> {
-        let mut visit = self.endpoint.visit();
         // SAFETY: the operation is done before this returns.
-        let id = unsafe { visit.launch(self, call.0) };
-        visit.await_task(id, Patience::Forever);
-        visit.groups().collect(id)
+        let task = &mut Task::new(unsafe { call.0.unbound() }, self.circle);
+        macro_rules! by_verb {
+            ($($verb:ident)*) => {
+                match task.work.verb {
+                    $(Verb::$verb => self.run_as::<{ Verb::$verb as u8 }>(task),)*
+                    _ => self.run_as::<{ Verb::Invalid as u8 }>(task),
+                }
+            };
+        }
+        by_verb!(Barrier Broadcast Gather Scatter Allgather AllToAll GatherVarying ScatterVarying
+            AllgatherVarying AllToAllVarying Reduce Allreduce ReduceScatter Scan ExclusiveScan)
+    }
+
+    /// Compiled for each verb, which leaves a short operation little but its stores and loads.
+    #[inline(never)]
+    fn run_as<const VERB: u8>(&self, task: &mut Task) -> Result<()> {
+        let mut visit = self.endpoint.visit();
+        if task.calls_back() {
+            visit.expect_callbacks();
+        }
+        let ((engine, habits), mut tries) = (visit.with_habits(), 0);
+        task.work.verb = const { Verb::ALL[VERB as usize] };
+        // SAFETY: the operation is done before this returns.
+        match unsafe {
+            engine.run_quickly(task, |is_for_neighbour| habits.linger(&mut tries, is_for_neighbour))
+        } {
+            None => task.error.take().map_or(Ok(()), |error| Err(*error)),
+            Some(id) => visit.complete_task(id),
+        }
     }
 
     /// Like [`run`](Self::run), and fails with [`Error::TimedOut`] at `deadline`. This member has
@@ -175,9 +207,7 @@ impl Pending<'_> {
     }
 
     fn conclude(&mut self) -> Result<()> {
-        let mut visit = self.endpoint.visit();
-        visit.await_task(self.id, Patience::Forever);
-        let result = visit.groups().collect(self.id);
+        let result = self.endpoint.visit().complete_task(self.id);
         if let Some(Staged { stage, output, pile }) = self.staged.take() {
             // SAFETY: the operation is done with the stage, and the call's borrows still hold.
             unsafe {

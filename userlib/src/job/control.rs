@@ -31,6 +31,8 @@ pub struct Control {
     /// Present in a named job.
     roll: Option<Roll>,
     bypass: Bypass,
+    /// Keeps the job's module in this host's daemon.
+    pub(super) module_line: Option<Line>,
 }
 
 impl From<Departure> for Gone {
@@ -38,6 +40,7 @@ impl From<Departure> for Gone {
         match departure {
             Departure::Closed => Self::Closed,
             Departure::Died => Self::Died,
+            Departure::CutOff => Self::Broken("the launcher has lost its host".into()),
         }
     }
 }
@@ -46,7 +49,7 @@ impl Control {
     pub(super) fn new(place: Place, agent: Option<Agent>, bypass: Bypass) -> io::Result<Self> {
         let watcher = epoll::create(epoll::CreateFlags::CLOEXEC).doing("making an epoll set")?;
         agent.iter().try_for_each(|agent| daemon::watch(&watcher, &agent.line))?;
-        Ok(Self { place, watcher, agent, daemon: None, roll: None, bypass })
+        Ok(Self { place, watcher, agent, daemon: None, roll: None, bypass, module_line: None })
     }
 
     /// Calls on the daemon, as a rank of some launcher's job. Where none has ever made its

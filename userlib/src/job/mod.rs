@@ -5,6 +5,7 @@ mod bypass;
 mod control;
 mod daemon;
 mod denials;
+pub mod module;
 mod named;
 mod network;
 mod pmi;
@@ -82,7 +83,7 @@ impl Devices {
         let port = network::open_port(company, rdma.is_some(), settings)?;
         let rdma_ports = rdma.as_ref().map(Ports::cards).unwrap_or_default();
         let net = port.as_ref().map(|port| NetCard { rdma_ports, ..port.card().clone() });
-        let card = Card { incarnation, max_unmatched: settings.max_unmatched, net };
+        let card = Card { incarnation, max_unmatched: settings.max_unmatched, net, module: None };
         Ok(Self { listener, port, rdma, card, notices })
     }
 
@@ -90,12 +91,13 @@ impl Devices {
     fn into_lanes(
         self,
         Place { job, size, rank }: Place,
+        modules: u32,
         key: JobKey,
         ranks_on_host: usize,
         settings: &Settings,
     ) -> Result<Lanes> {
-        let (own, ranks) = (Party { rank, incarnation: self.card.incarnation }, size as usize);
-        let identity = Identity { job, key, own, is_sealed: settings.seal };
+        let (own, ranks) = (Party { rank, incarnation: self.card.incarnation }, (size + modules) as usize);
+        let identity = Identity { job, key, own, ranks: size, is_sealed: settings.seal };
         let far = network::connect(self.port, self.rdma, identity, ranks, settings)?;
         let shm = Shm::new(self.listener, job, rank, ranks, ranks_on_host)?;
         Ok(Lanes::new(shm, far, ranks))
@@ -118,6 +120,8 @@ fn assemble(
     let mut devices = Devices::open(u64::from_le_bytes(random()?), company, place.size, settings)?;
     let mut notices = std::mem::take(&mut devices.notices);
     let (card, bypass) = (devices.card.clone(), Bypass::new(&devices.card, settings));
+    let (module_line, module) = module::ask(rank, plan, settings).unzip();
+    let card = Card { module, ..card };
     let is_launched = agent.is_some() || pmi.is_some();
     let cards = match (&mut agent, pmi) {
         (None, None) => vec![card],
@@ -127,16 +131,23 @@ fn assemble(
             _ => None,
         })?,
     };
-    let mut lanes = devices.into_lanes(place, plan.key.clone(), neighbours + 1, settings)?;
+    let modules = module::Modules::choose(&cards);
+    let module_line = module_line.and_then(|line| modules.brief(line, rank, plan, &cards));
+    let mut lanes =
+        devices.into_lanes(place, modules.count(), plan.key.clone(), neighbours + 1, settings)?;
     for peer in others() {
         let met = lanes.meet(peer, &cards[peer.index()], is_here(peer));
         met.map_err(|why| Error::Join(format!("rank {peer} is out of reach: {why}")))?;
     }
-    let limits: Vec<_> = cards.iter().map(|card| card.max_unmatched).collect();
+    let unreachable = modules.meet(&mut lanes, rank, plan);
+    let mut limits: Vec<_> = cards.iter().map(|card| card.max_unmatched).collect();
+    limits.resize((place.size + modules.count()) as usize, 0);
     let mut engine = Engine::new(lanes, rank, &limits, settings.bulk);
     engine.place(plan.host_of.clone());
+    unreachable.into_iter().for_each(|(module, cause)| engine.peer_left(module, cause));
 
     let mut control = Control::new(place, agent, bypass)?;
+    control.module_line = module_line;
     if let Some(socket) = settings.daemon.as_ref().filter(|_| is_launched) {
         control.visit(socket)?;
     }

@@ -81,7 +81,7 @@ impl NamedJob {
         let (place, card) = (ticket.place(), devices.card.clone());
         // With no port, nothing is sealed.
         let key = key.unwrap_or(JobKey([0; 32]));
-        let lanes = devices.into_lanes(place, key, place.size as usize, settings)?;
+        let lanes = devices.into_lanes(place, 0, key, place.size as usize, settings)?;
         let limits = vec![settings.max_unmatched; place.size as usize];
         let mut engine = Engine::new(lanes, place.rank, &limits, settings.bulk);
         engine.core.await_all();

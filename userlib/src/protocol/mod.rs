@@ -208,7 +208,7 @@ impl Core {
 
     /// Whether [`Engine::pump`] has anything to do.
     #[inline(always)]
-    fn has_backlog(&self) -> bool {
+    pub(crate) fn has_backlog(&self) -> bool {
         self.has_group_work || self.has_messages_due()
     }
 

@@ -18,9 +18,9 @@ const LEAD_BYTES: usize = size_of::<Lead>();
 impl From<&Gone> for Fate {
     fn from(cause: &Gone) -> Self {
         match cause {
-            Gone::Closed | Gone::Died => Self::Ended,
+            Gone::Died => Self::Died,
             Gone::Disconnected => Self::Unsure,
-            Gone::Broken(_) => Self::Lost,
+            Gone::Closed | Gone::Broken(_) => Self::Lost,
         }
     }
 }

@@ -2,23 +2,23 @@
 //!
 //! The chair is the first member that is not absent, and its rank is its ballot. It collects a
 //! report from each of the rest, and the decision is those reports. It needs a majority, unless
-//! every other member is known to have ended, so two sides of a partition never both decide.
+//! every other member is known to have died, so two sides of a partition never both decide.
 
 use std::collections::{BTreeMap, BTreeSet};
 use unisono_drivers::Nanos;
 use unisono_uapi::group::{Minutes, Motion};
 
-/// How long a chair without a majority waits for the launcher to say that the absent have ended.
+/// How long a chair without a majority waits for the launcher to say that the absent have died.
 const GRACE: Nanos = 2_000_000_000;
 
 /// What became of a rank that is gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
-    /// Its process has ended, or closed its endpoint.
-    Ended,
+    /// Its process has ended with the endpoint open.
+    Died,
     /// Probably so, but nobody has said it yet.
     Unsure,
-    /// It is out of reach, and may be running.
+    /// It may be going on without this rank, or have done so and closed.
     Lost,
 }
 
@@ -185,7 +185,7 @@ impl Council {
         }
         let absent: Vec<_> = (0..self.size).filter(|&it| !has_voted(it)).map(fate).collect();
         let reached = self.size - absent.len() as u32;
-        if 2 * reached > self.size || absent.iter().all(|&it| it == Some(Fate::Ended)) {
+        if 2 * reached > self.size || absent.iter().all(|&it| it == Some(Fate::Died)) {
             return true;
         }
         let may_hear_more = absent.contains(&Some(Fate::Unsure))

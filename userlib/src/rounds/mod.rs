@@ -239,6 +239,8 @@ impl Switchboard {
             self.news.push(group);
         }
         match (topic, seat.standing) {
+            // One that was left out of a shrunk group cannot know that it was.
+            (Topic::Absent | Topic::Failure, _) if !seat.circuit.has(from) => Ok(()),
             (Topic::Shrink, _) => self.hear_motion(from, head, body),
             (Topic::Abort, _) => {
                 seat.abort = seat.abort.into_iter().chain([(head.round.get(), from)]).min();

@@ -206,7 +206,7 @@ impl Switchboard {
         seat.standing = Standing::Failed;
         seat.fail(seat.got, culprit);
         // A neighbour that the chair could not reach still waits for this member's module, perhaps
-// even for results that were adopted here.
+        // even for results that were adopted here.
         let (head, body) = (seat.head(Topic::Failure, 0), group::encode(&culprit));
         let ports = seat.circuit.wiring(group, seat.epoch, seat.own).ports();
         ports

@@ -84,7 +84,7 @@ impl Seat {
     }
 
     pub fn fate(&self, rank: Rank, fates: &HashMap<Rank, Fate>) -> Option<Fate> {
-        if self.absent.contains(&rank) { Some(Fate::Ended) } else { fates.get(&rank).copied() }
+        if self.absent.contains(&rank) { Some(Fate::Lost) } else { fates.get(&rank).copied() }
     }
 
     pub fn note_absence(&mut self, rank: Rank) {

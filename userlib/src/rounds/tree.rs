@@ -100,6 +100,11 @@ impl Circuit {
         self.members.len() as u32
     }
 
+    /// Whether `rank` is a member, or one of the modules in daemons.
+    pub fn has(&self, rank: Rank) -> bool {
+        self.members.contains(&rank) || self.daemons.contains(&rank)
+    }
+
     /// The daemon's module at the root, if any.
     pub fn daemon(&self, epoch: u16) -> Option<Rank> {
         self.daemons.get(usize::from(epoch)).copied()

@@ -11,6 +11,10 @@ use unisono_uapi::status::Activity;
 
 /// Attempts between looks at the clock and at other peers, on a core of our own.
 const SPINS_PER_LOOK: u32 = 32;
+/// How long a wait may watch shared memory alone.
+const LINGERING_SPINS: u32 = 512;
+const LINGERING_YIELDS: u32 = 8;
+const SPINS_PER_YIELD: u32 = 128;
 /// A wait this long starts to do chores, at intervals that grow with it.
 const FIRST_CHORES: Nanos = 5_000;
 const LONGEST_CHORE_INTERVAL: Nanos = 100_000;
@@ -18,6 +22,8 @@ const LONGEST_CHORE_INTERVAL: Nanos = 100_000;
 const FIRST_PROBE: Nanos = 20_000;
 /// On a shared core, every so many yields check that it still is.
 const YIELDS_PER_PROBE: u32 = 64;
+/// A core counts as shared until so many probes in a row have found nobody else.
+const LONELY_PROBES: u32 = 3;
 /// A yield that takes longer went to a thread that computes. A sleeper preempts such a thread on
 /// waking, and a yielder does not, so waits then sleep for a multiple of the time lost.
 const HOG_YIELD: Nanos = 1_000_000;
@@ -70,6 +76,7 @@ pub struct Habits {
     spin: Option<Nanos>,
     spins_per_look: u32,
     is_core_shared: bool,
+    lonely_probes: u32,
     yields: u32,
     hogged_until: Nanos,
     suspicious_until: Nanos,
@@ -104,6 +111,7 @@ impl Habits {
             spin,
             spins_per_look: SPINS_PER_LOOK,
             is_core_shared: false,
+            lonely_probes: LONELY_PROBES,
             yields: 0,
             hogged_until: 0,
             suspicious_until: 0,
@@ -111,12 +119,40 @@ impl Habits {
         }
     }
 
+    /// Passes a moment, for a wait that watches nothing but shared memory. Returns false once it
+    /// should become a [full one](Visit::wait). `tries` starts at 0.
+    #[inline(always)]
+    pub fn linger(&mut self, tries: &mut u32, is_for_neighbour: &dyn Fn() -> bool) -> bool {
+        *tries += 1;
+        // On a shared core too, spinning beats going round those that wait for the same thing.
+        if !self.is_core_shared || !tries.is_multiple_of(SPINS_PER_YIELD) && !is_for_neighbour() {
+            std::hint::spin_loop();
+            return *tries < LINGERING_SPINS;
+        }
+        let time = now();
+        *tries += LINGERING_SPINS / LINGERING_YIELDS;
+        let may_yield = *tries <= LINGERING_SPINS && time >= self.hogged_until;
+        if may_yield {
+            self.take_turns(time);
+        }
+        may_yield
+    }
+
+    /// Yields a core that is known to be shared.
+    fn take_turns(&mut self, time: Nanos) {
+        self.yields = (self.yields + 1) % YIELDS_PER_PROBE;
+        self.give_way(time, self.yields == 0);
+    }
+
     /// Lets others run. A probe also asks the scheduler whether any did.
     fn give_way(&mut self, began: Nanos, is_probe: bool) {
         let before = is_probe.then(involuntary_switches);
         std::thread::yield_now();
         if let Some(before) = before {
-            self.is_core_shared = involuntary_switches() != before;
+            // The others may all be asleep for a moment, and spinning would then hold them up.
+            let is_alone = involuntary_switches() == before;
+            self.lonely_probes = if is_alone { self.lonely_probes.saturating_add(1) } else { 0 };
+            self.is_core_shared = self.lonely_probes < LONELY_PROBES;
             self.spins_per_look = if self.is_core_shared { 1 } else { SPINS_PER_LOOK };
         }
         let took = now() - began;
@@ -131,6 +167,12 @@ impl Habits {
 }
 
 impl Visit<'_> {
+    /// The engine, and what waits have learnt.
+    #[inline(always)]
+    pub fn with_habits(&mut self) -> (&mut Engine<Lanes>, &mut Habits) {
+        (&mut self.station.engine, &mut self.station.habits)
+    }
+
     /// Repeats `attempt` until it is done, or patience runs out.
     #[inline(always)]
     pub fn wait<R>(
@@ -239,8 +281,7 @@ impl Station {
             return true;
         }
         if habits.is_core_shared && !is_hogged {
-            habits.yields = (habits.yields + 1) % YIELDS_PER_PROBE;
-            habits.give_way(time, habits.yields == 0);
+            habits.take_turns(time);
         } else if waited >= lull.next_probe {
             lull.next_probe = waited * 2;
             habits.give_way(time, true);

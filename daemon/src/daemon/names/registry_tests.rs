@@ -18,7 +18,11 @@ impl Registry {
         let ticket =
             self.claim(&job(1), 7, &application(4, Some(rank), incarnation), now_ms).unwrap();
         assert!(self.decide(&job(1), ticket, &[]));
-        self.show_card(&job(1), ticket, Card { incarnation, max_unmatched: 1, net: None });
+        self.show_card(
+            &job(1),
+            ticket,
+            Card { incarnation, max_unmatched: 1, net: None, module: None },
+        );
         ticket
     }
 
