@@ -82,8 +82,8 @@ fn tree(size: u32) -> Tree {
 }
 
 pub fn show(&Options { model, ref plot }: &Options) -> Result<()> {
-    let ways: [(_, fn(u32) -> Tree); 3] = [
-        ("tree of modules", tree),
+    let ways = [
+        ("tree of modules", tree as fn(_) -> _),
         ("one module", Tree::flat),
         ("recursive doubling", Tree::exchange),
     ];

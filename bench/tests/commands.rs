@@ -7,9 +7,13 @@ use std::process::{Command, Output};
 const BENCH: &str = env!("CARGO_BIN_EXE_unisono-bench");
 
 /// `cargo test --workspace` builds the launcher beside the benchmark.
-fn as_two_ranks(arguments: &str) -> Output {
+fn as_ranks(ranks: u32, arguments: &str) -> Output {
     let mut launcher = Command::new(Path::new(BENCH).with_file_name("unisono"));
-    launcher.args(["run", "-n", "2", BENCH]).args(arguments.split_whitespace()).output().unwrap()
+    launcher
+        .args(["run", "-n", &ranks.to_string(), BENCH])
+        .args(arguments.split_whitespace())
+        .output()
+        .unwrap()
 }
 
 fn json_lines(output: Output) -> Vec<Value> {
@@ -22,7 +26,7 @@ fn latency_prints_a_json_object_for_each_size_and_draws_a_plot() {
     let scratch = tempfile::tempdir().unwrap();
     let plot = scratch.path().join("plot.svg");
     let lines =
-        json_lines(as_two_ranks(&format!("latency --size 8,64K --json --plot {}", plot.display())));
+        json_lines(as_ranks(2, &format!("latency --size 8,64K --json --plot {}", plot.display())));
     assert_eq!(lines.len(), 2);
     for (line, size) in lines.iter().zip([8, 65536]) {
         assert!(line["size"] == size && line["driver"] == "shm", "{line}");
@@ -50,11 +54,21 @@ fn compare_gives_unisono_and_any_mpich_the_same_work() {
 }
 
 #[test]
+fn every_kind_of_a_groups_work_runs_and_checks_its_results() {
+    let lines = json_lines(as_ranks(3, "groups --size 8,40K --samples 1 --json"));
+    assert!(lines.iter().all(|line| line["p50_ns"].as_f64().is_some()), "{lines:?}");
+    let arguments = "compare --only mpich --rounds 1 --group 2 --size 16K";
+    let output = Command::new(BENCH).args(arguments.split(' ')).output().unwrap();
+    let complaints = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && !complaints.contains("leaving out"), "{complaints}");
+}
+
+#[test]
 fn mistakes_get_a_message_that_names_them() {
     let alone = Command::new(BENCH).arg("latency").output().unwrap();
     for (output, message) in [
         (alone, "this needs two ranks"),
-        (as_two_ranks("rate --size 9G"), "the largest size is 8 GiB"),
+        (as_ranks(2, "rate --size 9G"), "the largest size is 8 GiB"),
     ] {
         let printed = String::from_utf8_lossy(&output.stderr);
         assert!(!output.status.success() && printed.contains(message), "{printed}");

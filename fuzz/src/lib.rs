@@ -5,6 +5,7 @@
 mod datagrams;
 mod engine;
 mod messages;
+pub mod notes;
 mod stream;
 mod texts;
 
@@ -43,6 +44,7 @@ pub static TARGETS: &[Target] = &[
     stream::RAW_STREAM,
     stream::SEALED_STREAM,
     engine::FRAMES,
+    notes::NOTES,
     engine::RING,
 ];
 

@@ -62,7 +62,7 @@ pub struct Card {
     /// Present if it has opened a network socket.
     pub net: Option<NetCard>,
     /// The module that its host's daemon offers the job.
-    pub module: Option<ModuleCard>,
+    pub module: Option<Box<ModuleCard>>,
 }
 
 /// How to reach a module in a daemon.

@@ -18,7 +18,8 @@
 //! joins a [`NamedJob`]. Tests start their ranks with [`testing::run`].
 
 mod address;
-mod collective;
+#[doc(hidden)]
+pub mod collective;
 mod endpoint;
 mod error;
 pub mod group;

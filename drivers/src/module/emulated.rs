@@ -292,3 +292,59 @@ impl Module for Emulated {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::bundle::Run;
+    use super::*;
+    use unisono_uapi::group::{Element, Op, SLOTS, Signature, Verb};
+
+    /// No reliable transport stands in between here, as none would before a switch.
+    #[test]
+    fn late_duplicates_reordering_and_old_epochs_change_no_result() {
+        for seed in 0..200 {
+            let (mut rng, mut module) =
+                (fastrand::Rng::with_seed(seed), Emulated::new(Rank(99), 1));
+            let (below, above) = ((0..5).map(Rank).collect(), Above::Peers(Vec::new()));
+            module.admit(Wiring { group: 7, epoch: 1, members: 5, below, above }, 0).unwrap();
+            let (mut sums, mut sent) = (std::collections::BTreeMap::new(), Vec::new());
+            while sums.len() < 100 {
+                let oldest_open = (0..).find(|round| !sums.contains_key(round)).unwrap();
+                let fresh = (rng.u32(..5), oldest_open + rng.u64(..SLOTS), rng.u16(..4).min(1));
+                sent.push(fresh);
+                let (member, round, epoch) =
+                    if rng.bool() { fresh } else { sent[rng.usize(..sent.len())] };
+                let body = &((round + 1000 * u64::from(1 - epoch)) << (12 * member)).to_ne_bytes();
+                let signature =
+                    Signature::new(Verb::Allreduce, Some(Op::Sum), Some(Element::U64), 0, 0);
+                let mut bundle = Vec::new();
+                Run {
+                    members: member..member + 1,
+                    signature,
+                    declared: 8,
+                    is_overlaid: true,
+                    body,
+                }
+                .write(&mut bundle);
+                let mut outlet = |to: Rank, head: Head, result: &[u8]| {
+                    let sum = u64::from_ne_bytes(
+                        bundle::runs(result).next().unwrap().body.try_into().unwrap(),
+                    );
+                    assert!(to != Rank(0) || sums.insert(head.round.get(), sum).is_none());
+                };
+                module
+                    .take(
+                        Rank(member),
+                        Head::new(Topic::Contribution, 7, epoch, round),
+                        &bundle,
+                        &mut outlet,
+                    )
+                    .unwrap();
+            }
+            assert!(
+                sums.iter().all(|(round, sum)| *sum == round * 0x001_001_001_001_001),
+                "seed {seed}"
+            );
+        }
+    }
+}

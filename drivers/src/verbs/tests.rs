@@ -57,7 +57,13 @@ fn busy_pair() -> [Verbs; 2] {
         });
         let (port, ports) = (port.unwrap(), Ports::open(&options, 2).unwrap());
         let card = NetCard { rdma_ports: ports.cards(), ..port.card().clone() };
-        let identity = Identity { job: 1, key: JobKey([1; 32]), own: party(rank), ranks: u32::MAX, is_sealed: true };
+        let identity = Identity {
+            job: 1,
+            key: JobKey([1; 32]),
+            own: party(rank),
+            ranks: u32::MAX,
+            is_sealed: true,
+        };
         let net = Net::new(port, identity, 2, 60_000_000_000).unwrap();
         (Verbs::new(ports, net, 2, true).unwrap(), card)
     });

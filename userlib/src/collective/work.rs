@@ -339,13 +339,11 @@ impl<'a> Work<'a> {
     /// The bytes of the output that come from `member`.
     #[inline(always)]
     pub fn landing(&self, member: u32) -> Range<usize> {
-        match self.collects() {
-            false => 0..self.output.len,
-            // SAFETY: the operation holds the pile, and has laid it out.
-            true if !self.pile.is_null() => {
-                (unsafe { &(*self.pile).spans })[member as usize].clone()
-            }
-            true => self.span(&self.receives, self.output.unit, member),
+        // SAFETY: the operation holds any pile, and has laid it out.
+        match unsafe { self.pile.as_ref() } {
+            _ if !self.collects() => 0..self.output.len,
+            Some(pile) => pile.spans[member as usize].clone(),
+            None => self.span(&self.receives, self.output.unit, member),
         }
     }
 

@@ -21,7 +21,7 @@ const LONGEST_DELAY: i64 = 1_000_000_000;
 type Distance = [i64; 2];
 
 /// Each member's distance from the root, from its distance to the next module up.
-pub(crate) fn distances(uplinks: &[Uplink], hops: &[Distance]) -> Vec<Distance> {
+fn distances(uplinks: &[Uplink], hops: &[Distance]) -> Vec<Distance> {
     let mut totals = hops.to_vec();
     // A module is always in a member before those below it.
     for (member, uplink) in uplinks.iter().enumerate() {
@@ -139,5 +139,19 @@ pub(super) fn pause_until(group: &Group<'_>, moment: Instant) {
     }
     while Instant::now() < moment {
         std::hint::spin_loop();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn delays_and_clocks_add_up_along_the_way_to_the_root() {
+        let daemon = Uplink::Daemon(Rank(9));
+        let uplinks = [daemon, Uplink::Member(0), daemon, Uplink::Member(2), Uplink::Member(3)];
+        let hops = [[900, -5], [40, 0], [3000, 70], [500, -100], [i64::MAX, 0]];
+        let expected = [[900, -5], [940, -5], [3000, 70], [3500, -30], [3500 + LONGEST_DELAY, -30]];
+        assert_eq!(distances(&uplinks, &hops), expected);
     }
 }

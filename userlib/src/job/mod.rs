@@ -96,7 +96,8 @@ impl Devices {
         ranks_on_host: usize,
         settings: &Settings,
     ) -> Result<Lanes> {
-        let (own, ranks) = (Party { rank, incarnation: self.card.incarnation }, (size + modules) as usize);
+        let (own, ranks) =
+            (Party { rank, incarnation: self.card.incarnation }, (size + modules) as usize);
         let identity = Identity { job, key, own, ranks: size, is_sealed: settings.seal };
         let far = network::connect(self.port, self.rdma, identity, ranks, settings)?;
         let shm = Shm::new(self.listener, job, rank, ranks, ranks_on_host)?;
@@ -121,7 +122,7 @@ fn assemble(
     let mut notices = std::mem::take(&mut devices.notices);
     let (card, bypass) = (devices.card.clone(), Bypass::new(&devices.card, settings));
     let (module_line, module) = module::ask(rank, plan, settings).unzip();
-    let card = Card { module, ..card };
+    let card = Card { module: module.map(Box::new), ..card };
     let is_launched = agent.is_some() || pmi.is_some();
     let cards = match (&mut agent, pmi) {
         (None, None) => vec![card],

@@ -50,10 +50,11 @@ impl Modules {
         let offers = (0..)
             .map(Rank)
             .zip(cards)
-            .filter_map(|(rank, card)| Some((rank, card.module.clone()?)));
+            .filter_map(|(rank, card)| Some((rank, *card.module.clone()?)));
         // A module has no RDMA, and would be slower than one inside a member.
-let has_rdma = cards.iter().flat_map(|card| &card.net).any(|net| !net.rdma_ports.is_empty());
-Self(offers.take(if has_rdma { 0 } else { MOST_MODULES }).collect())
+        let has_rdma =
+            cards.iter().flat_map(|card| &card.net).any(|net| !net.rdma_ports.is_empty());
+        Self(offers.take(if has_rdma { 0 } else { MOST_MODULES }).collect())
     }
 
     /// How many there are.

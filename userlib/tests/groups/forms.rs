@@ -60,8 +60,8 @@ fn an_operation_goes_on_while_its_member_computes() {
         let call = Call::allreduce_in_place(Op::Sum, &mut data);
         // Rank 0 hosts the modules, and stays out of the library until the others have finished.
         match group.rank() {
-            Rank(0) => drop(group.overlap(call, || met.wait())?),
-            _ => drop(group.run(call).map(|()| met.wait())?),
+            Rank(0) => _ = group.overlap(call, || met.wait())?,
+            _ => _ = group.run(call).map(|()| met.wait())?,
         }
         assert!(data.iter().all(|&sum| sum == 4.0));
         Ok(())
