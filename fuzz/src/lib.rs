@@ -5,7 +5,7 @@
 mod datagrams;
 mod engine;
 mod messages;
-pub mod notes;
+mod notes;
 mod stream;
 mod texts;
 

@@ -140,7 +140,7 @@ fn only_the_larger_side_of_a_partition_goes_on() {
     let ended = job.end().expect(0, "");
     let (count, line) = agreed(&ended.out, "went on");
     assert!(count == 3 && line.contains("without [Rank(0), Rank(1)]"), "{ended:?}");
-    assert_eq!(agreed(&ended.out, "stopped").0, 2, "{ended:?}");
+    assert_eq!(ended.out.matches("which is no majority").count(), 2, "{ended:?}");
 }
 
 #[test]
