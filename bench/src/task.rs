@@ -84,9 +84,9 @@ impl Work {
         self >= Self::Barrier
     }
 
-    /// Whether MPI has a call for it.
-    pub fn is_mpis(self) -> bool {
-        self != Self::Handover && self < Self::Deadline
+    /// Whether it is a group's work for which MPI has a call.
+    pub fn is_collective(self) -> bool {
+        (Self::Barrier..Self::Deadline).contains(&self)
     }
 
     /// Whether each message is timed, which gives percentiles.

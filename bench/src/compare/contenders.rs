@@ -13,8 +13,15 @@ const VARIANTS: [(&str, &str); 3] = [
     ("Unisono, udp", "--driver udp"),
     ("Unisono, tcp, seal off", "--driver tcp --seal off"),
 ];
-pub const MPI_SOURCE: &str = include_str!("mpi.c");
-const GROUPS_SOURCE: &str = include_str!("groups.c");
+const SOURCES: [(&str, &str); 2] =
+    [("mpi.c", include_str!("mpi.c")), ("groups.c", include_str!("groups.c"))];
+/// What makes each peer give way when ranks or threads share a core.
+pub const YIELDING: [(&str, &str); 4] = [
+    ("OMPI_MCA_mpi_yield_when_idle", "1"),
+    ("I_MPI_THREAD_YIELD", "2"),
+    ("I_MPI_SPIN_COUNT", "1"),
+    ("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1"),
+];
 
 /// Where the ranks run.
 pub struct Stage {
@@ -62,6 +69,9 @@ fn peers_directory() -> Option<PathBuf> {
 
 /// Unisono first, then every peer found. `skip` hears of each MPI that cannot be used.
 pub fn find(stage: &Stage, mut skip: impl FnMut(&Path, anyhow::Error)) -> Result<Vec<Contender>> {
+    for (name, source) in SOURCES {
+        std::fs::write(stage.scratch.path().join(name), source)?;
+    }
     let bench = std::env::current_exe()?;
     let mut contenders = vec![launched(stage, UNISONO, &bench, "", "samples")?];
     for (name, flags) in VARIANTS.into_iter().filter(|_| stage.rsh.is_some()) {
@@ -140,14 +150,15 @@ pub fn output_of(command: &mut Command) -> Result<String> {
 fn mpi(stage: &Stage, bin: &Path, index: usize, is_ours: bool) -> Result<Vec<Contender>> {
     let prefix = bin.parent().context("it has no prefix")?;
     let lib = text(prefix.join("lib"));
-    let base = vec![
+    let mut base = vec![
         ("PATH", format!("{}:{}", text(bin), std::env::var("PATH").unwrap_or_default())),
         ("I_MPI_ROOT", text(prefix)),
     ];
+    base.extend(
+        YIELDING.iter().filter(|_| stage.shares_cores()).map(|&(name, value)| (name, value.into())),
+    );
     let (source, program) =
         (stage.scratch.path().join("mpi.c"), stage.scratch.path().join(format!("mpi{index}")));
-    std::fs::write(&source, MPI_SOURCE)?;
-    std::fs::write(source.with_file_name("groups.c"), GROUPS_SOURCE)?;
     // The packaged wrappers ask for compilers of their own.
     let mut compile = if is_ours { Command::new("cc") } else { Command::new(bin.join("mpicc")) };
     compile.args(["-O2", "-pthread"]).arg(&source).arg("-o").arg(&program);
@@ -176,7 +187,7 @@ fn mpi(stage: &Stage, bin: &Path, index: usize, is_ours: bool) -> Result<Vec<Con
             ]
             .concat(),
             environment: [base.clone(), environment].concat(),
-            does: Work::is_mpis,
+            does: |_| true,
         }
     };
     let hydra_hosts = stage
@@ -193,9 +204,8 @@ fn mpi(stage: &Stage, bin: &Path, index: usize, is_ours: bool) -> Result<Vec<Con
                 "tcp",
             ),
         };
-        let yields = u8::from(stage.shares_cores());
-        let common =
-            format!("--allow-run-as-root {placing} --mca mpi_yield_when_idle {yields} --mca pml");
+
+        let common = format!("--allow-run-as-root {placing} --mca pml");
         vec![
             way("Open MPI", format!("{common} ob1 --mca btl self,{own}"), Vec::new()),
             way(
@@ -207,7 +217,7 @@ fn mpi(stage: &Stage, bin: &Path, index: usize, is_ours: bool) -> Result<Vec<Con
             ),
         ]
     } else if about.contains("Intel") {
-        let mut environment = match hydra_hosts {
+        let environment = match hydra_hosts {
             None => vec![("I_MPI_FABRICS", "shm".into())],
             Some(_) => vec![
                 ("I_MPI_FABRICS", "ofi".into()),
@@ -216,10 +226,7 @@ fn mpi(stage: &Stage, bin: &Path, index: usize, is_ours: bool) -> Result<Vec<Con
                 ("LD_LIBRARY_PATH", lib),
             ],
         };
-        if stage.shares_cores() {
-            environment
-                .extend([("I_MPI_THREAD_YIELD", "2".into()), ("I_MPI_SPIN_COUNT", "1".into())]);
-        }
+
         vec![way("Intel MPI", hydra_hosts.unwrap_or_default(), environment)]
     } else {
         // MPICH sees through network namespaces, and would use shared memory.
@@ -229,8 +236,7 @@ fn mpi(stage: &Stage, bin: &Path, index: usize, is_ours: bool) -> Result<Vec<Con
             .filter(|_| hydra_hosts.is_some())
             .map(|&(name, value)| (name, value.into()))
             .collect();
-        // It has no setting that makes it yield, so on a shared core each wait costs a time slice.
-        ensure!(!stage.shares_cores(), "it needs a core for each rank");
+
         vec![way("MPICH", hydra_hosts.unwrap_or("-bind-to core".into()), environment)]
     })
 }

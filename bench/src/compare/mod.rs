@@ -64,7 +64,7 @@ impl Options {
         if self.group.is_some() || self.work.iter().any(|work| work.is_groups()) {
             let mut cases =
                 Case::of_groups(&self.work, &self.size, &[8, 256, 8 * K, 256 * K, 16 * M])?;
-            cases.retain(|case| case.work.is_mpis());
+            cases.retain(|case| case.work.is_collective());
             return Ok(cases);
         }
         let usual_sizes = |work| match (work, self.net) {

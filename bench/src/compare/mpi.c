@@ -18,7 +18,7 @@
 #include <unistd.h>
 
 enum { WINDOW = 64, CELLS = 1024, PACE_NS = 1000000, SETTLE_US = 20000, MATCHING_TAGS = 1000 };
-enum { BULK_AT = 4096, PROBE_US = 2000 };
+enum { BULK_AT = 4096 };
 
 struct task {
     char work[16];
@@ -67,7 +67,7 @@ static int by_value(const void *a, const void *b) {
 static double line_ns(void) {
     static uint32_t count;
     uint64_t batches[5];
-    if (rank > 1) return usleep(PROBE_US), 0;
+    if (ranks > 2) return 0; /* The others would share the cores. */
     for (int batch = 0; batch < 5; batch++) {
         uint64_t start = now();
         for (int trip = 0; trip < 200; trip++) {

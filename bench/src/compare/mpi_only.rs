@@ -1,6 +1,6 @@
 //! Unisono's own `libmpi_abi` as a contender, and the work that only an MPI can do.
 
-use super::contenders::{Contender, MPI_SOURCE, Stage, launched, output_of, text};
+use super::contenders::{Contender, Stage, YIELDING, launched, output_of, text};
 use crate::task::Work;
 use anyhow::{Context, Result};
 use std::path::Path;
@@ -13,13 +13,6 @@ const HEADERS: [(&str, &str); 3] = [
     ("mpi_constants.h", include_str!("../../../userlib/mpi/include/mpi_constants.h")),
     ("mpi_functions.h", include_str!("../../../userlib/mpi/include/mpi_functions.h")),
 ];
-/// What makes each peer give way when threads share a core.
-const YIELDING: [(&str, &str); 4] = [
-    ("OMPI_MCA_mpi_yield_when_idle", "1"),
-    ("I_MPI_THREAD_YIELD", "2"),
-    ("I_MPI_SPIN_COUNT", "1"),
-    ("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1"),
-];
 
 /// The C program on the library that was built or installed with this command.
 pub fn unisono_mpi(stage: &Stage, peers: &Path) -> Result<Vec<Contender>> {
@@ -28,7 +21,7 @@ pub fn unisono_mpi(stage: &Stage, peers: &Path) -> Result<Vec<Contender>> {
     let lib = places.find(|place| place.join("libmpi_abi.so").is_file());
     let lib = lib.context("libmpi_abi.so is missing: build the whole workspace")?;
     let scratch = stage.scratch.path();
-    for (name, source) in HEADERS.into_iter().chain([("mpi.c", MPI_SOURCE)]) {
+    for (name, source) in HEADERS {
         std::fs::write(scratch.join(name), source)?;
     }
     let mut compile = Command::new("cc");

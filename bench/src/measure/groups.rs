@@ -12,8 +12,6 @@ use unisono::{Endpoint, Group, Rank};
 use unisono_drivers::now;
 use zerocopy::IntoBytes;
 
-/// How long the other ranks keep off the cores while the first two time a cache line.
-const PROBE: Duration = Duration::from_millis(2);
 const PAGE_DOUBLES: usize = 512;
 
 /// Takes a sample of each task, and tells `on_progress` how many are done.
@@ -22,13 +20,10 @@ pub fn measure(
     tasks: &[Task],
     mut on_progress: impl FnMut(usize),
 ) -> Result<Vec<Sample>> {
-    let (group, is_of_pair) = (endpoint.world(), endpoint.rank().0 < 2);
-    let mut board = if is_of_pair { Board::share(endpoint, 0)? } else { None };
-    let mut line_ns = || {
-        group.barrier()?;
-        std::thread::sleep(if is_of_pair { Duration::ZERO } else { PROBE });
-        anyhow::Ok(board.as_mut().map_or(0.0, Board::line_ns))
-    };
+    let group = endpoint.world();
+    // Further ranks would share the cores with the two that time a cache line.
+    let mut board = if group.size() == 2 { Board::share(endpoint, 0)? } else { None };
+    let mut line_ns = || group.barrier().map(|()| board.as_mut().map_or(0.0, Board::line_ns));
     line_ns()?;
     let longest =
         tasks.iter().map(|task| task.case.size / 8 * group.size() as usize).max().unwrap_or(0);
