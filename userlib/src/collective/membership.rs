@@ -2,7 +2,7 @@
 //! wiring by itself, so making one waits for nobody.
 
 use super::circle::{Circle, End, Route};
-use super::{CircleId, Groups, Work};
+use super::{CircleId, Groups, Task, Work};
 use crate::protocol::{Core, Engine};
 use crate::rounds::{Circuit, NoMajority, Tree};
 use crate::{Error, Result};
@@ -262,7 +262,9 @@ impl<T: Transport> Engine<T> {
         }
         if !circle.is_leaving {
             let tasks = groups.common.tasks.iter().map(|(_, task)| task);
-            let unfinished = tasks.filter(|task| task.circle == key && !task.is_done);
+            // A transfer may outlive its group, whose key another then gets.
+let is_ours = |task: &Task| task.circle == key && task.schedule.as_ref().is_none_or(|it| it.group == id);
+let unfinished = tasks.filter(|task| !task.is_done && is_ours(task));
             let completed = unfinished
                 .map(|task| task.number)
                 .fold(circle.started.min(circle.first_lost), u64::min);

@@ -27,7 +27,7 @@ pub use task::Task;
 pub use work::Work;
 
 use crate::protocol::{Closing, Core, Engine};
-use crate::{Error, Result};
+use crate::Result;
 use circle::{Circle, Route};
 use foldhash::HashMap;
 use on_hosts::Schedule;
@@ -152,12 +152,9 @@ impl Groups {
                 continue;
             }
             if (common.spare.capacity()..=SPARE_BYTES_KEPT).contains(&schedule.spare.capacity()) {
-                common.spare = schedule.spare;
+                common.spare = std::mem::take(&mut schedule.spare);
             }
-            let is_lost = matches!(
-                task.error.as_deref(),
-                Some(Error::PeerGone { .. } | Error::Incomplete(_))
-            );
+            let is_lost = schedule.has_lost_member(task, &engine.core);
             if let Some(circle) =
                 self.circles.get_mut(task.circle).filter(|it| is_lost && it.id == schedule.group)
             {

@@ -9,7 +9,7 @@ use super::mix;
 use super::pile::Pile;
 use super::task::Task;
 use crate::matching::{Key, Pattern};
-use crate::protocol::{Engine, Mode, OpId, Region};
+use crate::protocol::{Core, Engine, Mode, OpId, Region};
 use crate::{Error, Label, Status};
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -58,6 +58,15 @@ impl Schedule {
 
     pub fn is_done(&self) -> bool {
         self.next == self.steps.len()
+    }
+
+    /// Whether the operation has failed for a loss, and not for a member's mistake.
+    pub fn has_lost_member(&self, task: &Task, core: &Core) -> bool {
+        let is_gone = |&member| core.switchboard.is_gone(self.group, member);
+        match task.error.as_deref() {
+            Some(Error::Incomplete(_)) => self.has_quit || self.members.iter().any(is_gone),
+            error => matches!(error, Some(Error::PeerGone { .. })),
+        }
     }
 
     /// Takes the steps that it can. Returns whether there were any.

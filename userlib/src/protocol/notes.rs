@@ -2,6 +2,7 @@
 
 use super::outbound::put_header;
 use super::{Core, Engine};
+use std::collections::BTreeMap;
 use crate::matching::{Key, Pattern};
 use crate::rounds::{Fate, Letter};
 use crate::{Any, Error, Gone, Label};
@@ -12,6 +13,9 @@ use unisono_uapi::group::{Head, MAX_NOTE_BYTES, Topic};
 use unisono_uapi::{Context, Rank};
 use zerocopy::FromBytes;
 
+/// The most that waits for one peer, with short notes counted as longer so that they stay few.
+const MOST_UNSENT_BYTES: usize = 64 << 20;
+const LEAST_LETTER_BYTES: usize = 512;
 const MOST_SPENT_TAGS: usize = 1024;
 const LEAD_BYTES: usize = size_of::<Lead>();
 
@@ -109,22 +113,26 @@ impl<T: Transport> Engine<T> {
             self.core.broken(rank, fault);
         }
         self.answer_echoes();
-        let (mut blocked, mut has_moved) = (Vec::new(), false);
+        let (mut blocked, mut has_moved) = (BTreeMap::<Rank, usize>::new(), false);
         for _ in 0..self.core.switchboard.mail.letters.len() {
             let Some(mut letter) = self.core.switchboard.mail.letters.pop_front() else { break };
             let is_gone = self.core.peers.get(letter.to.index()).is_none_or(|it| it.gone.is_some());
-            while !is_gone && !blocked.contains(&letter.to) && letter.sent < letter.bytes.len() {
+            while !is_gone && !blocked.contains_key(&letter.to) && letter.sent < letter.bytes.len() {
                 match self.emit_fragment(&mut letter) {
                     Some(()) => has_moved = true,
-                    None => blocked.push(letter.to),
+                    None => _ = blocked.insert(letter.to, 0),
                 }
             }
             if is_gone || letter.sent == letter.bytes.len() {
                 self.core.switchboard.mail.recycle(letter);
             } else {
+*blocked.entry(letter.to).or_default() += letter.bytes.len().max(LEAST_LETTER_BYTES);
                 self.core.switchboard.mail.letters.push_back(letter);
             }
         }
+for (rank, _) in blocked.into_iter().filter(|&(_, bytes)| bytes > MOST_UNSENT_BYTES) {
+self.core.broken(rank, "it has left over 64 MiB of group notes unread");
+}
         self.transport.flush(how);
         has_moved
     }

@@ -29,7 +29,7 @@ use zerocopy::FromBytes;
 
 /// The groups for which one rank's or daemon's module has slots.
 pub const MODULE_GROUPS: usize = 256;
-/// The seats that stay after their groups have ended badly.
+/// The seats that stay after their groups have been dropped.
 const MOST_CLOSED: usize = 1024;
 
 /// All of one rank's rounds.
@@ -179,15 +179,17 @@ impl Switchboard {
         self.seats.get(&group).is_some_and(|seat| seat.fate(rank, &self.fates).is_some())
     }
 
-    /// Gives up the seat. If the group did not end in good order, notes may still come for it.
+    /// Gives up the seat, which stays a while to answer those that go on with the group. Unless
+/// all have left it in good order, they may need its last results.
     pub fn close(&mut self, group: u64, is_in_order: bool) {
         self.fence(group);
         let Some(seat) = self.seats.get_mut(&group) else { return };
-        if is_in_order && seat.shrink.is_none() && seat.takeovers.is_empty() {
-            self.seats.remove(&group);
-            return;
-        }
-        seat.standing = Standing::Closed;
+seat.contributions = Default::default();
+if is_in_order {
+seat.results = Default::default();
+}
+seat.standing = Standing::Closed;
+self.deliberate(group, None);
         self.early.take(group);
         self.closed.push_back(group);
         if self.closed.len() > MOST_CLOSED {

@@ -21,6 +21,12 @@ fn keep_furthest(minutes: &mut Minutes) {
     }
 }
 
+/// Tells `to` not to count on `absentee`, which is this rank, in `group`.
+fn tell_of_absence(mail: &mut impl Outlet, to: Rank, group: u64, absentee: Rank) {
+    mail.emit(to, Head::new(Topic::Absent, group, 0, 0), &[]);
+    mail.emit(to, Head::new(Topic::Failure, group, 0, 0), &group::encode(&absentee));
+}
+
 impl Seat {
     fn shrink_council(&mut self) -> &mut Council {
         self.shrink.get_or_insert_with(|| Council::new(self.own, self.circuit.size(), |_| {}))
@@ -68,20 +74,16 @@ impl Switchboard {
         self.mail.letters.retain(|letter| letter.to != rank);
         for seat in self.seats.values_mut().filter(|seat| seat.circuit.members.contains(&rank)) {
             seat.note_absence(rank);
-            self.mail.emit(
-                rank,
-                Head::new(Topic::Failure, seat.group, 0, 0),
-                &group::encode(&rank),
-            );
+if seat.standing != Standing::Closed {
+tell_of_absence(&mut self.mail, rank, seat.group, self.rank);
+}
         }
     }
 
     /// Tells `members` that this rank will never join `group`.
     pub fn stay_away(&mut self, group: u64, members: &[Rank]) {
-        let culprit = group::encode(&self.rank);
         for &member in members.iter().filter(|&&member| member != self.rank) {
-            self.mail.emit(member, Head::new(Topic::Absent, group, 0, 0), &[]);
-            self.mail.emit(member, Head::new(Topic::Failure, group, 0, 0), &culprit);
+            tell_of_absence(&mut self.mail, member, group, self.rank);
         }
     }
 
@@ -173,6 +175,9 @@ impl Switchboard {
 
     pub(super) fn deliberate(&mut self, group: u64, now: Option<Nanos>) {
         let Some(seat) = self.seats.get_mut(&group) else { return };
+if let Some(council) = seat.shrink.as_mut().filter(|_| seat.standing == Standing::Closed) {
+council.outcome.get_or_insert(Err(NoMajority { reached: 0 }));
+}
         let (mut takeovers, mut shrink) = (std::mem::take(&mut seat.takeovers), seat.shrink.take());
         let members = &seat.circuit.members;
         let fate = |member: u32| seat.fate(members[member as usize], &self.fates);

@@ -1,9 +1,13 @@
 //! A module in a daemon, which is in no group itself and is told of each by the members below it.
 
 use super::Switchboard;
+use foldhash::HashSet;
 use unisono_drivers::module::{Above, Fault, Module, Outlet, Wiring};
 use unisono_uapi::group::{self, Head, Plug, Topic};
-use unisono_uapi::{MAX_RANKS, Rank};
+use unisono_uapi::Rank;
+
+/// A group that is any wider at the top is left to the next module in line.
+const MOST_PORTS: usize = 4096;
 
 impl Switchboard {
     /// Makes this a daemon's.
@@ -34,8 +38,7 @@ impl Switchboard {
 
     fn plug(&mut self, from: Rank, head: Head, Plug { members, ports }: Plug) -> Result<(), Fault> {
         let (group, epoch) = (head.group.get(), head.epoch.get());
-        let is_sound = members <= MAX_RANKS
-            && ports.len() <= members as usize
+        let is_sound = members <= self.rank.0 && ports.iter().collect::<HashSet<_>>().len() == ports.len()
             && ports.contains(&from)
             && ports.iter().all(|port| *port < self.rank);
         let served =
@@ -45,7 +48,7 @@ impl Switchboard {
         }
         let below = ports.iter().rev().copied().collect();
         let wiring = Wiring { group, epoch, members, below, above: Above::Peers(Vec::new()) };
-        if self.module.admit(wiring, head.round.get()).is_err() {
+        if ports.len() > MOST_PORTS || self.module.admit(wiring, head.round.get()).is_err() {
             self.mail.emit(from, Head::new(Topic::Full, group, epoch, 0), &[]);
             return Ok(());
         }

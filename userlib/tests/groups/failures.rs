@@ -118,6 +118,34 @@ fn using_a_group_that_a_member_has_dropped_is_an_error() {
 }
 
 #[test]
+fn the_others_can_shrink_a_group_that_a_member_has_dropped() {
+    for leaver in [0, 2] {
+        on_every_path(3, |group| {
+            let copy = group.duplicate();
+            if group.rank() != Rank(leaver) {
+                assert_eq!(copy.shrink()?.group.count(true)?, 2);
+            }
+            drop(copy);
+            group.barrier()
+        });
+    }
+}
+
+#[test]
+fn a_mistake_that_the_group_outlived_is_not_where_it_must_go_on_from() {
+    on_every_path(3, |group| {
+        let (copy, len) = (group.duplicate(), 50_000);
+        let mut spans = unisono::group::packed([len; 3]);
+        spans[2].end -= usize::from(group.rank() == Rank(0));
+        let outcome = copy.allgather_varying(&vec![0u8; len], &mut vec![0; 3 * len], &spans);
+        assert!(outcome.is_err() || group.rank() != Rank(0));
+        (0..4).try_for_each(|_| copy.barrier())?;
+        assert_eq!(copy.shrink()?.completed, 5);
+        Ok(())
+    });
+}
+
+#[test]
 fn the_survivors_of_any_member_get_errors_shrink_the_group_and_go_on() {
     for (victim, path, len) in
         (0..5).flat_map(|it| (0..3).map(move |path| (it, path, 1 << (4 * it))))
