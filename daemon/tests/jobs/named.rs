@@ -31,6 +31,11 @@ fn obey(endpoint: &Endpoint, order: &str) -> Result<String> {
             eventually(|| endpoint.presence(peer).unwrap() == Presence::Gone);
             "gone".into()
         }
+        ("count", &[]) => endpoint.world().count(true)?.to_string(),
+        ("count", &[label]) => {
+            endpoint.world().subset(label.into(), &[Rank(0), Rank(1)])?.count(true)?.to_string()
+        }
+        ("shrink", &[]) => format!("{} left", endpoint.world().shrink()?.group.size()),
         ("driver", &[peer]) => endpoint.driver(peer)?.to_string(),
         _ => panic!("{order:?}"),
     })
@@ -106,6 +111,24 @@ fn converse((a, rank_a): (&mut Puppet, u32), (b, rank_b): (&mut Puppet, u32)) {
         a.says("sent").says(&format!("{len} from {rank_b}"));
         b.says(&format!("{len} from {rank_a}")).says("sent");
     }
+}
+
+#[test]
+fn a_process_that_takes_over_a_rank_is_in_no_older_group_and_can_make_a_new_one() {
+    as_puppet();
+    let daemon = Daemon::start(None, "", "");
+    let mut server = daemon.rank(0, "SIZE=2");
+    server.tell("count");
+    let mut client = daemon.rank(1, "SIZE=2");
+    client.tell("count").says("2");
+    server.says("2");
+    client.kill();
+    server.tell("count").says("rank 1 is gone");
+    let mut client = daemon.rank(1, "SIZE=2");
+    server.tell("await 1").says("there").tell("count 7");
+    client.tell("count").says("lost touch").tell("shrink").says("no majority");
+    client.tell("count 7").says("2");
+    server.says("2");
 }
 
 #[test]

@@ -153,14 +153,14 @@ impl Circle {
     #[inline(always)]
     fn take(&mut self, common: &mut Common, core: &mut Core) -> bool {
         let (task, round) = (&mut common.tasks[self.queue[0]], self.taken);
-let is_held_back = core.is_owner_away && task.calls_back();
+        let is_held_back = core.is_owner_away && task.calls_back();
         let has_more = match &self.route {
             Route::Board(board) if board.is_complete(round, &mut self.seen) => {
                 self.seen = 0;
                 self.wake(board, WOKEN_BY_EACH, core);
-if is_held_back {
-return false;
-}
+                if is_held_back {
+                    return false;
+                }
                 task.read(board, round, &mut common.scratch).map(|()| task.scheme == Scheme::Hosts)
             }
             Route::Board(board) => {
@@ -228,8 +228,8 @@ return false;
 
     #[inline(always)]
     pub fn wake(&self, board: &Board, most: usize, core: &mut Core) {
-// One that is gone would not pass it on.
-let most = if core.switchboard.has_losses() { usize::MAX } else { most };
+        // One that is gone would not pass it on.
+        let most = if core.switchboard.has_losses() { usize::MAX } else { most };
         board.wake(self.taken, most, |member| {
             let nudge = Head::new(Topic::Nudge, self.id, 0, 0);
             core.switchboard.mail.emit(self.circuit.members[member], nudge, &[]);

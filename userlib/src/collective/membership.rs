@@ -263,8 +263,10 @@ impl<T: Transport> Engine<T> {
         if !circle.is_leaving {
             let tasks = groups.common.tasks.iter().map(|(_, task)| task);
             // A transfer may outlive its group, whose key another then gets.
-let is_ours = |task: &Task| task.circle == key && task.schedule.as_ref().is_none_or(|it| it.group == id);
-let unfinished = tasks.filter(|task| !task.is_done && is_ours(task));
+            let is_ours = |task: &Task| {
+                task.circle == key && task.schedule.as_ref().is_none_or(|it| it.group == id)
+            };
+            let unfinished = tasks.filter(|task| !task.is_done && is_ours(task));
             let completed = unfinished
                 .map(|task| task.number)
                 .fold(circle.started.min(circle.first_lost), u64::min);

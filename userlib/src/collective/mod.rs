@@ -26,8 +26,8 @@ pub use rule::Rule;
 pub use task::Task;
 pub use work::Work;
 
-use crate::protocol::{Closing, Core, Engine};
 use crate::Result;
+use crate::protocol::{Closing, Core, Engine};
 use circle::{Circle, Route};
 use foldhash::HashMap;
 use on_hosts::Schedule;

@@ -2,10 +2,10 @@
 
 use super::outbound::put_header;
 use super::{Core, Engine};
-use std::collections::BTreeMap;
 use crate::matching::{Key, Pattern};
 use crate::rounds::{Fate, Letter};
 use crate::{Any, Error, Gone, Label};
+use std::collections::BTreeMap;
 use unisono_drivers::module::{Fault, Outlet};
 use unisono_drivers::{Flush, Nanos, Transport};
 use unisono_uapi::frame::{Kind, Lead};
@@ -117,7 +117,8 @@ impl<T: Transport> Engine<T> {
         for _ in 0..self.core.switchboard.mail.letters.len() {
             let Some(mut letter) = self.core.switchboard.mail.letters.pop_front() else { break };
             let is_gone = self.core.peers.get(letter.to.index()).is_none_or(|it| it.gone.is_some());
-            while !is_gone && !blocked.contains_key(&letter.to) && letter.sent < letter.bytes.len() {
+            while !is_gone && !blocked.contains_key(&letter.to) && letter.sent < letter.bytes.len()
+            {
                 match self.emit_fragment(&mut letter) {
                     Some(()) => has_moved = true,
                     None => _ = blocked.insert(letter.to, 0),
@@ -126,13 +127,14 @@ impl<T: Transport> Engine<T> {
             if is_gone || letter.sent == letter.bytes.len() {
                 self.core.switchboard.mail.recycle(letter);
             } else {
-*blocked.entry(letter.to).or_default() += letter.bytes.len().max(LEAST_LETTER_BYTES);
+                *blocked.entry(letter.to).or_default() +=
+                    letter.bytes.len().max(LEAST_LETTER_BYTES);
                 self.core.switchboard.mail.letters.push_back(letter);
             }
         }
-for (rank, _) in blocked.into_iter().filter(|&(_, bytes)| bytes > MOST_UNSENT_BYTES) {
-self.core.broken(rank, "it has left over 64 MiB of group notes unread");
-}
+        for (rank, _) in blocked.into_iter().filter(|&(_, bytes)| bytes > MOST_UNSENT_BYTES) {
+            self.core.broken(rank, "it has left over 64 MiB of group notes unread");
+        }
         self.transport.flush(how);
         has_moved
     }

@@ -180,16 +180,16 @@ impl Switchboard {
     }
 
     /// Gives up the seat, which stays a while to answer those that go on with the group. Unless
-/// all have left it in good order, they may need its last results.
+    /// all have left it in good order, they may need its last results.
     pub fn close(&mut self, group: u64, is_in_order: bool) {
         self.fence(group);
         let Some(seat) = self.seats.get_mut(&group) else { return };
-seat.contributions = Default::default();
-if is_in_order {
-seat.results = Default::default();
-}
-seat.standing = Standing::Closed;
-self.deliberate(group, None);
+        seat.contributions = Default::default();
+        if is_in_order {
+            seat.results = Default::default();
+        }
+        seat.standing = Standing::Closed;
+        self.deliberate(group, None);
         self.early.take(group);
         self.closed.push_back(group);
         if self.closed.len() > MOST_CLOSED {

@@ -74,9 +74,9 @@ impl Switchboard {
         self.mail.letters.retain(|letter| letter.to != rank);
         for seat in self.seats.values_mut().filter(|seat| seat.circuit.members.contains(&rank)) {
             seat.note_absence(rank);
-if seat.standing != Standing::Closed {
-tell_of_absence(&mut self.mail, rank, seat.group, self.rank);
-}
+            if seat.standing != Standing::Closed {
+                tell_of_absence(&mut self.mail, rank, seat.group, self.rank);
+            }
         }
     }
 
@@ -175,9 +175,9 @@ tell_of_absence(&mut self.mail, rank, seat.group, self.rank);
 
     pub(super) fn deliberate(&mut self, group: u64, now: Option<Nanos>) {
         let Some(seat) = self.seats.get_mut(&group) else { return };
-if let Some(council) = seat.shrink.as_mut().filter(|_| seat.standing == Standing::Closed) {
-council.outcome.get_or_insert(Err(NoMajority { reached: 0 }));
-}
+        if let Some(council) = seat.shrink.as_mut().filter(|_| seat.standing == Standing::Closed) {
+            council.outcome.get_or_insert(Err(NoMajority { reached: 0 }));
+        }
         let (mut takeovers, mut shrink) = (std::mem::take(&mut seat.takeovers), seat.shrink.take());
         let members = &seat.circuit.members;
         let fate = |member: u32| seat.fate(members[member as usize], &self.fates);

@@ -3,8 +3,8 @@
 use super::Switchboard;
 use foldhash::HashSet;
 use unisono_drivers::module::{Above, Fault, Module, Outlet, Wiring};
-use unisono_uapi::group::{self, Head, Plug, Topic};
 use unisono_uapi::Rank;
+use unisono_uapi::group::{self, Head, Plug, Topic};
 
 /// A group that is any wider at the top is left to the next module in line.
 const MOST_PORTS: usize = 4096;
@@ -38,7 +38,8 @@ impl Switchboard {
 
     fn plug(&mut self, from: Rank, head: Head, Plug { members, ports }: Plug) -> Result<(), Fault> {
         let (group, epoch) = (head.group.get(), head.epoch.get());
-        let is_sound = members <= self.rank.0 && ports.iter().collect::<HashSet<_>>().len() == ports.len()
+        let is_sound = members <= self.rank.0
+            && ports.iter().collect::<HashSet<_>>().len() == ports.len()
             && ports.contains(&from)
             && ports.iter().all(|port| *port < self.rank);
         let served =
