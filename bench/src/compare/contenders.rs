@@ -237,6 +237,10 @@ fn mpi(stage: &Stage, bin: &Path, index: usize, is_ours: bool) -> Result<Vec<Con
             .map(|&(name, value)| (name, value.into()))
             .collect();
 
+        ensure!(
+            hydra_hosts.is_some() || !stage.shares_cores(),
+            "on one host it does not yield a shared core"
+        );
         vec![way("MPICH", hydra_hosts.unwrap_or("-bind-to core".into()), environment)]
     })
 }

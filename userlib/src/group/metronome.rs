@@ -69,7 +69,7 @@ impl<'g, 'e> Metronome<'g, 'e> {
         let mut distances = distances(&uplinks, &hops);
         // Members that exchange are equally far from each other, but may not share a clock.
         let twins: Vec<_> = (0..uplinks.len()).filter(|&it| uplinks[it] == Uplink::None).collect();
-        if twins.len() > 1 {
+        if twins.iter().any(|&twin| group.host_of(twin as u32) != group.host_of(0)) {
             let is_twin = twins[1..].contains(&group.rank.index());
             let hop = if is_twin { [0, measure(group, group.members[twins[0]])[1]] } else { hop };
             group.allgather(&[hop], &mut hops)?;

@@ -116,7 +116,8 @@ impl<'g, 'e> Pipeline<'g, 'e> {
             work(stage, &self.outputs, &mut self.output);
             let len = (self.output.len() as u64).into();
             let record = Record { stage: (stage as u32).into(), assignee: OUTPUT.into(), len };
-            self.records.extend([record.as_bytes(), &self.output].into_iter().flatten());
+            self.records.extend_from_slice(record.as_bytes());
+            self.records.extend_from_slice(&self.output);
         }
         let sent = self.group.concat(&self.records, &mut self.message);
         self.records.clear();
