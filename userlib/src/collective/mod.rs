@@ -154,9 +154,10 @@ impl Groups {
             if (common.spare.capacity()..=SPARE_BYTES_KEPT).contains(&schedule.spare.capacity()) {
                 common.spare = std::mem::take(&mut schedule.spare);
             }
-            let is_lost = schedule.has_lost_member(task, &engine.core);
-            if let Some(circle) =
-                self.circles.get_mut(task.circle).filter(|it| is_lost && it.id == schedule.group)
+            if let Some(circle) = self
+                .circles
+                .get_mut(task.circle)
+                .filter(|it| schedule.has_quit && it.id == schedule.group)
             {
                 circle.first_lost = circle.first_lost.min(task.number);
             }

@@ -1,15 +1,15 @@
 //! Running an operation's point-to-point steps.
 //!
-//! A member that has failed still takes every step, and sends empty messages in place of the data
-//! that it lacks. So all members come to an end, and leave no message behind. One that never
-//! got the round's result cannot know the steps, and tells the others to quit.
+//! After a mistake in lengths a member still takes every step, and sends empty messages in place of
+//! the data that it lacks. After a loss it quits, and tells those that wait for it to quit too.
+//! Either way all come to an end, and leave no message behind.
 
 use super::algorithms::{Step, steps_of};
 use super::mix;
 use super::pile::Pile;
 use super::task::Task;
 use crate::matching::{Key, Pattern};
-use crate::protocol::{Core, Engine, Mode, OpId, Region};
+use crate::protocol::{Engine, Mode, OpId, Region};
 use crate::{Error, Label, Status};
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -30,7 +30,8 @@ pub struct Schedule {
     searched_at: Option<u64>,
     /// Sends from here on pass on what was received.
     has_waited: bool,
-    has_quit: bool,
+    /// It has been cut short by a loss.
+    pub has_quit: bool,
     pub spare: Pile,
 }
 
@@ -60,15 +61,6 @@ impl Schedule {
         self.next == self.steps.len()
     }
 
-    /// Whether the operation has failed for a loss, and not for a member's mistake.
-    pub fn has_lost_member(&self, task: &Task, core: &Core) -> bool {
-        let is_gone = |&member| core.switchboard.is_gone(self.group, member);
-        match task.error.as_deref() {
-            Some(Error::Incomplete(_)) => self.has_quit || self.members.iter().any(is_gone),
-            error => matches!(error, Some(Error::PeerGone { .. })),
-        }
-    }
-
     /// Takes the steps that it can. Returns whether there were any.
     pub fn advance<T: Transport>(&mut self, task: &mut Task, engine: &mut Engine<T>) -> bool {
         if !self.has_quit
@@ -81,6 +73,11 @@ impl Schedule {
             && self.take(step, task, engine)
         {
             self.next += 1;
+            if !self.has_quit
+                && let Some(&Error::PeerGone { rank, .. }) = task.error.as_deref()
+            {
+                self.quit(rank, task, engine);
+            }
         }
         self.next > first
     }
