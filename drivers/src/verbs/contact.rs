@@ -148,6 +148,10 @@ impl Verbs {
     fn connect(&mut self, peer: Rank, index: usize, end: Result<QueueAddress, String>) {
         let state = &mut self.peers[peer.index()];
         let Some(pair) = state.pairs.get(index).copied() else { return };
+        if state.rail(index).is_none() {
+            // The peer waits for an answer, and starts no timer before it has one.
+            return self.tell(peer, &Letter::Ready(index as u8, Err("its end has failed".into())));
+        }
         let Some(rail) = state.rail(index).filter(|it| it.step == Step::Offered) else { return };
         let found = &self.ports[rail.port].found;
         let gid_index = found.gid_indices[usize::from(pair.gid)];

@@ -170,6 +170,7 @@ impl Verbs {
         } else {
             // Only destroying it is sure to keep the device out of the program's buffers. Its last
             // completions must not be taken for those of the next owner of its number.
+            self.drop_windows(peer, index);
             drop(rail);
             self.reap_all_of(port);
         }

@@ -298,6 +298,12 @@ impl Verbs {
         self.end_if_done(id);
     }
 
+    /// Unbinds the windows of a halted rail, as a queue pair cannot be destroyed under one.
+    pub(super) fn drop_windows(&mut self, peer: Rank, index: usize) {
+        let theirs = self.loans.values_mut().filter(|loan| loan.peer == peer);
+        theirs.filter_map(|loan| loan.holds[index].as_mut()).for_each(|hold| hold.window = None);
+    }
+
     /// Lets go of all that is held on a rail that has been closed.
     pub(super) fn drop_holds(&mut self, peer: Rank, index: usize) {
         let theirs = self.loans.iter_mut().filter(|(_, loan)| loan.peer == peer);

@@ -170,6 +170,29 @@ pub fn set_empty(StatusOut(out): StatusOut<'_>) {
     out.inspect(|out| out.set(abi::Status::EMPTY));
 }
 
+fn sweep(detached: &mut Vec<Request>) {
+    let is_done = |work: &Work| {
+        // SAFETY: the question does not use the endpoint.
+        unsafe { mpi().raw().look(|watch| work.is_done(watch)) }
+    };
+    for work in detached.iter_mut().filter_map(|it| it.work.take_if(|work| is_done(work))) {
+        // The program has given up hearing of it.
+        let _ = work.conclude(None, StatusOut::IGNORED);
+    }
+    detached.retain(|request| request.work.is_some());
+}
+
+/// Once every rank has started its sends, gives freed requests time to end. Closing would cancel a
+/// receive whose message has yet to be read. One that no send matches must not hang the job.
+pub fn finish_detached() {
+    const PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
+    let (mut detached, began) = (mpi().detached.borrow_mut(), std::time::Instant::now());
+    while !detached.is_empty() && began.elapsed() < PATIENCE {
+        mpi().endpoint().progress();
+        sweep(&mut detached);
+    }
+}
+
 /// Lets a request's work run on without a handle.
 pub fn detach(request: Request) {
     if request.work.is_none() {
@@ -178,15 +201,7 @@ pub fn detach(request: Request) {
     let mut detached = mpi().detached.borrow_mut();
     // Sweeping only when the list would grow keeps a long one from costing its square.
     if detached.len() == detached.capacity() {
-        let is_done = |work: &Work| {
-            // SAFETY: the question does not use the endpoint.
-            unsafe { mpi().raw().look(|watch| work.is_done(watch)) }
-        };
-        for work in detached.iter_mut().filter_map(|it| it.work.take_if(|work| is_done(work))) {
-            // The program has given up hearing of it.
-            let _ = work.conclude(None, StatusOut::IGNORED);
-        }
-        detached.retain(|request| request.work.is_some());
+        sweep(&mut detached);
         let len = detached.len();
         detached.reserve(len);
     }

@@ -161,13 +161,14 @@ impl<T: Transport> Engine<T> {
         self.take_frames(None, |core| core.switchboard.has_mail()) | self.pump(Flush::All)
     }
 
-    /// Fragments are no longer than a short message, so all take one lane and keep their order.
+    /// Fragments fit the quickest lane as it is now, so all take that one and keep their order.
     fn emit_fragment(&mut self, letter: &mut Letter) -> Option<()> {
         if let Some(segment) = &letter.segment {
             self.transport.share(letter.to, segment).ok()?;
         }
         let start = letter.sent.max(LEAD_BYTES);
-        let end = letter.bytes.len().min(start + self.core.peers[letter.to.index()].short_limit);
+        let longest = self.transport.best_frame(letter.to, 0) - LEAD_BYTES;
+        let end = letter.bytes.len().min(start + longest);
         let lead = Lead::new(Kind::Group, (end < letter.bytes.len()).into());
         let fill =
             |frame: &mut [u8]| put_header(frame, lead).copy_from_slice(&letter.bytes[start..end]);

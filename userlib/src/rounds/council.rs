@@ -88,7 +88,12 @@ impl Council {
             (Motion::Claim | Motion::Propose(_), _) if from < self.promised => {
                 self.outbox.push((from, Motion::Refused));
             }
-            (Motion::Claim, _) => (self.promised, self.owes_promise) = (from, true),
+            (Motion::Claim, _) => {
+                if self.owes_promise && self.promised != from {
+                    self.outbox.push((self.promised, Motion::Refused));
+                }
+                (self.promised, self.owes_promise) = (from, true);
+            }
             (Motion::Propose(minutes), _) => {
                 (self.promised, self.accepted) = (from, Some((from, minutes)));
                 self.outbox.push((from, Motion::Accept));

@@ -177,10 +177,10 @@ fn with_neighbours(
     launch_exchange(form, comm, sends, receives)
 }
 
-pub fn neighbor_allgather(own: Buffer, all: Named, comm: Comm, form: Form<'_>) -> Result {
+pub fn neighbor_allgather(own: Unchecked, all: Named, comm: Comm, form: Form<'_>) -> Result {
     with_neighbours(
         comm,
-        |peers| Ok(peers.iter().map(|&peer| (peer, own.clone())).collect()),
+        |peers| peers.iter().map(|&peer| Ok((peer, own.check()?))).collect(),
         all,
         form,
     )

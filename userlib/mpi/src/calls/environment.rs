@@ -2,7 +2,7 @@
 
 use super::prelude::*;
 use crate::entry::{self, ENDED, STARTED};
-use crate::{collective, handler, state, threads};
+use crate::{collective, handler, request, state, threads};
 use rustix::time::{ClockId, Timespec, clock_getres, clock_gettime};
 use std::sync::OnceLock;
 use unisono::group::Call;
@@ -36,7 +36,9 @@ pub fn finalize() -> Result {
     }
     mpi().send_buffer.detach()?;
     // Until all are here, another rank may still need this one to receive or to serve a module.
-    match collective::run(&mpi().endpoint().world(), Call::barrier()) {
+    let met = collective::run(&mpi().endpoint().world(), Call::barrier());
+    request::finish_detached();
+    match met {
         // The survivors of a failure may end in good order.
         Err(failure) if failure.0.code != abi::ERR_PROC_ABORTED => return Err(failure),
         _ => drop(state::take_endpoint()),

@@ -146,9 +146,12 @@ pub fn quick_allreduce(
         && input.0 != output.0
         && let Some((operator, result)) = peek!(types[datatype], operator).zip(bytes(output))
     {
+        // Other ranks may go the general way, which takes a tag.
         if input.is_in_place() {
+            comm.next_tag();
             return run(&comm.group, Call::allreduce_in_place(operator, result));
         } else if let Some(own) = bytes(input) {
+            comm.next_tag();
             return run(&comm.group, Call::allreduce(operator, own, result));
         }
     }

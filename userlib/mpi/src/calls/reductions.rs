@@ -86,6 +86,14 @@ fn within(
     } else {
         Blocks::Whole(reduction.operands(input, count)?)
     };
+    if usage == Usage::Read && comm.rank == 0 && !is_in_place {
+        // The first rank of an exclusive scan gets nothing, and need have no buffer for it.
+        return form.launch(comm, move |channel| {
+            channel.call(input.flat(Usage::Saved)?, Flat::nothing(), |copy, _| {
+                in_place(&reduction.operator, copy.bytes_mut())
+            })
+        });
+    }
     let output = Blocks::Whole(reduction.operands(output, count)?);
     let (operator, usage) = (reduction.operator, if is_in_place { Usage::Read } else { usage });
     form.launch(comm, move |channel| {

@@ -103,6 +103,7 @@ impl Named {
             Buffer::new(Address(origin.wrapping_offset(fit(place)?)), len, datatype)
         };
         match self {
+            Self::Even(_) if blocks == 0 => Ok(Vec::new()),
             Self::Even(one) => {
                 let datatype = one.check()?.datatype;
                 let step = fit(one.count as i128 * datatype.map.extent() as i128)? as i128;

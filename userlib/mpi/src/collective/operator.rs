@@ -216,7 +216,8 @@ impl Caller {
         let (map, size) = (&self.datatype.map, self.datatype.map.size().max(1));
         let is_aligned =
             (left.as_ptr().addr() | right.as_ptr().addr()).is_multiple_of(map.alignment.max(1));
-        if let Some(offset) = map.layout.run_of(left.len()).filter(|_| is_aligned) {
+        // Even a lone item needs its whole extent, as the function may assign it as a struct.
+        if let Some(offset) = map.layout.run_of(usize::MAX).filter(|_| is_aligned) {
             let batch = size.saturating_mul(c_int::MAX as usize);
             for (left, right) in left.chunks(batch).zip(right.chunks_mut(batch)) {
                 let origins = [left.as_ptr().cast_mut(), right.as_mut_ptr()]

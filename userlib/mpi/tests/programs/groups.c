@@ -101,6 +101,24 @@ static void communicators_do_not_run_out(void) {
     }
 }
 
+static void ranks_may_leave_out_buffers_that_they_do_not_use(void) {
+    int one = 1, before = 0, periodic = 1, heard[2];
+    MPI_Exscan(&one, me ? &before : NULL, 1, MPI_INT, MPI_SUM, WORLD);
+    CHECK(before == me && one == 1);
+
+    MPI_Comm ring, lonely;
+    MPI_Cart_create(WORLD, 1, &ranks, &periodic, 0, &ring);
+    MPI_Allreduce(me ? &one : NULL, me ? &before : NULL, 0, MPI_INT, MPI_SUM, ring);
+    MPI_Neighbor_allgather(&me, 1, MPI_INT, heard, 1, MPI_INT, ring);
+    CHECK(heard[0] == previous && heard[1] == next);
+
+    MPI_Dist_graph_create_adjacent(WORLD, 0, NULL, MPI_UNWEIGHTED, 0, NULL, MPI_UNWEIGHTED, MPI_INFO_NULL, 0, &lonely);
+    MPI_Neighbor_alltoall(NULL, 1, MPI_INT, NULL, 1, MPI_INT, lonely);
+    MPI_Neighbor_allgather(NULL, 1, MPI_INT, NULL, 1, MPI_INT, lonely);
+    MPI_Comm_free(&ring);
+    MPI_Comm_free(&lonely);
+}
+
 /* A profiler's wrapper, as a tool would define it. */
 static int barriers;
 
@@ -118,7 +136,14 @@ int main(void) {
     a_collective_outlives_its_handles_and_moves_in_other_calls();
     a_constant_buffer_can_be_broadcast();
     communicators_do_not_run_out();
+    ranks_may_leave_out_buffers_that_they_do_not_use();
     MPI_Barrier(WORLD);
     CHECK(barriers == 1);
-    return end();
+
+    int last_words = -1;
+    MPI_Request freed;
+    MPI_Irecv(&last_words, 1, MPI_INT, previous, 9, WORLD, &freed);
+    MPI_Request_free(&freed);
+    MPI_Send(&me, 1, MPI_INT, next, 9, WORLD);
+    return end() || last_words != previous;
 }
