@@ -12,6 +12,7 @@ use unisono_uapi::control::{FromRank, MAX_REQUEST_BYTES};
 /// How long a client may take to say what it wants, or to read an answer.
 pub const PATIENCE: Duration = Duration::from_secs(5);
 
+#[expect(clippy::large_enum_variant, reason = "an event is matched at once, and never stored")]
 pub enum Event {
     Message(FromRank),
     /// What had not fitted the socket has left.
