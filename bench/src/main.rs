@@ -1,6 +1,7 @@
 //! `unisono-bench`: Unisono's speed beside the bare device's, and beside MPI's.
 
 mod compare;
+mod mailboxes;
 mod measure;
 mod plot;
 mod report;
@@ -57,6 +58,8 @@ enum Command {
         #[command(flatten)]
         options: Options,
     },
+    /// Mailboxes and futures, beside tagged messages, tokio and ZeroMQ
+    Mailboxes(mailboxes::Options),
     /// A simulated round of 2 to 4,096 members, by modules and by recursive doubling
     Simulate(scaling::Options),
     /// The same work on Unisono and on each MPI found
@@ -190,6 +193,7 @@ fn run(command: Command) -> Result<()> {
         Command::Groups { work, options } => {
             (Case::of_groups(work, &options.size, &[8, 64 * K])?, options)
         }
+        Command::Mailboxes(options) => return mailboxes::show(options),
         Command::Simulate(options) => return scaling::show(options),
         Command::Compare(options) => return compare::compare(options),
         Command::Samples { tasks } => {

@@ -3,10 +3,12 @@
 #![allow(missing_docs)]
 
 mod agent;
+mod board;
 mod channel;
 mod daemon;
 mod doctor;
 mod node;
+mod plan;
 mod ranges;
 mod run;
 mod status;
@@ -42,6 +44,10 @@ enum Command {
     Status(status::Options),
     /// Try each driver on this host, and say why one is unavailable and how to fix that
     Doctor(doctor::Options),
+    /// Find a cheap topology for the traffic between nodes, or place a job's ranks on a cluster
+    Plan(plan::Options),
+    /// Run batches of work on the daemons' workers, with no central scheduler
+    Board(board::Options),
     /// Serve one host for `unisono run`, over standard input and output
     #[command(hide = true)]
     Agent {
@@ -59,6 +65,8 @@ pub async fn main() {
         Command::Daemon(options) => daemon::run(options).await.map(|()| 0),
         Command::Status(options) => status::run(&options).map(|()| 0),
         Command::Doctor(options) => doctor::run(&options).await,
+        Command::Plan(options) => plan::run(&options).map(|()| 0),
+        Command::Board(options) => board::run(options).await,
         Command::Agent { nics } => agent::serve(nics).await.map(|()| 0),
     };
     let status = result.unwrap_or_else(|error| {

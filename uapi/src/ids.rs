@@ -41,6 +41,14 @@ id! {
 impl Context {
     /// Reserved for the messages that group operations exchange.
     pub const GROUPS: Self = Self(u32::MAX);
+    /// Reserved for mailboxes.
+    pub const MAILBOXES: Self = Self(u32::MAX - 1);
+    /// Reserved for shared segments.
+    pub const SEGMENTS: Self = Self(u32::MAX - 2);
+    /// Reserved for checkpoints.
+    pub const CHECKPOINTS: Self = Self(u32::MAX - 3);
+    /// The contexts from this one on are the library's own.
+    pub const FIRST_RESERVED: Self = Self(u32::MAX - 15);
 }
 
 impl Rank {

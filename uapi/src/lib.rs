@@ -1,16 +1,20 @@
 //! Every byte layout that crosses a process or a host. Little-endian, versioned, without I/O.
 #![forbid(unsafe_code)]
 
+pub mod checkpoint;
 pub mod cluster;
 pub mod control;
 pub mod frame;
 pub mod group;
 mod ids;
 pub mod launch;
+pub mod mailbox;
 pub mod named;
+pub mod names;
 pub mod net;
 pub mod packet;
 pub mod pmi;
+pub mod segment;
 pub mod shm;
 pub mod status;
 pub mod stream;

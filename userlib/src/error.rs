@@ -113,6 +113,15 @@ pub enum Error {
         /// All members.
         size: u32,
     },
+    /// A mailbox could not be made, found or used.
+    #[error(transparent)]
+    Mailbox(#[from] Box<crate::mailbox::Fault>),
+    /// A segment could not be made, found or used.
+    #[error(transparent)]
+    Segment(#[from] Box<crate::segment::Fault>),
+    /// A checkpoint could not be written or read.
+    #[error(transparent)]
+    Checkpoint(#[from] Box<crate::checkpoint::Fault>),
     /// A setting has a bad value.
     #[error("{0}")]
     Setting(String),

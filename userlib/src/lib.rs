@@ -18,20 +18,25 @@
 //! joins a [`NamedJob`]. Tests start their ranks with [`testing::run`].
 
 mod address;
+pub mod checkpoint;
 #[doc(hidden)]
 pub mod collective;
 mod endpoint;
 mod error;
+pub mod future;
 pub mod group;
 mod job;
 #[doc(hidden)]
 pub mod line;
+pub mod mailbox;
 #[doc(hidden)]
 pub mod matching;
+mod names;
 #[doc(hidden)]
 pub mod protocol;
 #[doc(hidden)]
 pub mod rounds;
+pub mod segment;
 pub mod settings;
 mod station;
 pub mod testing;
@@ -66,5 +71,14 @@ pub fn init_with(settings: &Settings) -> Result<Endpoint> {
 
 /// The manual's examples, as tests.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../../README.md"), include_str!("../../docs/library.md"), include_str!("../../docs/groups.md"))]
+#[doc = concat!(
+    include_str!("../../README.md"),
+    include_str!("../../docs/library.md"),
+    include_str!("../../docs/groups.md"),
+    include_str!("../../docs/mailboxes.md"),
+    include_str!("../../docs/async.md"),
+    include_str!("../../docs/segments.md"),
+    include_str!("../../docs/checkpoints.md"),
+    include_str!("../../docs/clusters.md"),
+)]
 mod manual {}

@@ -1,6 +1,9 @@
 //! Whole jobs under the real launcher. A test with a rank body runs itself as the ranks.
 
+mod board;
 mod bypass;
+mod checkpoints;
+mod clusters;
 mod daemon;
 mod engines;
 mod failures;
@@ -10,11 +13,15 @@ mod hosts;
 mod lanes;
 mod launcher;
 mod locked_down;
+mod mailboxes;
 mod named;
+mod names;
 mod network;
 mod nodes;
+mod plan;
 mod progress;
 mod scale;
+mod segments;
 mod ssh;
 mod status;
 mod verbs;

@@ -16,6 +16,7 @@ mod receive;
 mod rejoin;
 mod report;
 mod send;
+mod snapshot;
 #[cfg(test)]
 mod tests;
 mod waiting;
@@ -92,6 +93,7 @@ pub struct Core {
     is_open: bool,
     pub(crate) closing: Closing,
     pub(crate) switchboard: Box<Switchboard>,
+    pub(crate) names: Box<crate::names::Desk>,
     /// The tags of the latest group operations that were given up.
     spent_tags: VecDeque<Tag>,
     /// Whether [`Engine::advance_groups`] may have anything to do.
@@ -150,6 +152,7 @@ impl<T: Transport> Engine<T> {
             is_open: false,
             closing: Closing::No,
             switchboard: Box::new(Switchboard::new(rank, MODULE_GROUPS)),
+            names: Box::default(),
             spent_tags: VecDeque::new(),
             has_group_work: false,
             is_owner_away: false,

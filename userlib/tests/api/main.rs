@@ -1,8 +1,12 @@
 //! The public interface, over shared memory and over UDP on loopback.
 
+mod checkpoints;
 mod errors;
+mod futures;
+mod mailboxes;
 mod messages;
 mod requests;
+mod segments;
 mod settings;
 mod zero_copy;
 

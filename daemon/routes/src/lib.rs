@@ -1,0 +1,1 @@
+//! Shortest paths with room, and their backups, for gateways and the planner.

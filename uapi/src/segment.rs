@@ -1,0 +1,1 @@
+//! The messages that reach a shared segment on another host.
