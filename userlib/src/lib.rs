@@ -31,7 +31,8 @@ pub mod line;
 pub mod mailbox;
 #[doc(hidden)]
 pub mod matching;
-mod names;
+#[doc(hidden)]
+pub mod names;
 #[doc(hidden)]
 pub mod protocol;
 #[doc(hidden)]
