@@ -79,6 +79,10 @@ impl<T: Copy> List<T> {
         slot
     }
 
+    pub fn set(&mut self, slot: Slot, value: T) {
+        self.nodes[slot as usize].value = value;
+    }
+
     #[inline]
     pub fn remove(&mut self, slot: Slot) -> (Key, T) {
         let Node { key, value, previous, next } = self[slot];

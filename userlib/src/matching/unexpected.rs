@@ -38,6 +38,11 @@ impl<T: Copy> Unexpected<T> {
         (self.list[slot].key, self.list[slot].value)
     }
 
+    /// Changes the message at `slot`, which keeps its key and its place.
+    pub fn set(&mut self, slot: Slot, value: T) {
+        self.list.set(slot, value);
+    }
+
     /// The oldest message of all.
     pub fn first(&self) -> Option<Slot> {
         self.list.after(NONE)
