@@ -3,6 +3,7 @@
 //! A message is a version byte, a 32-bit length, and that many bytes of postcard.
 
 use crate::named::{Admission, Application, PeerNews, Ticket};
+use crate::names::{FromService, ToService};
 use crate::net::{NetCard, QueueTerms, XdpMode};
 use crate::status::{NodeStatus, Place, Report};
 use crate::{Rank, WIRE_VERSION};
@@ -138,6 +139,8 @@ pub enum FromRank {
     ModuleOrders(ModuleOrders),
     /// The next ranks' cards, and whether each is on this host. [`ToRank::Module`] answers the last.
     ModulePeers(Vec<(Card, bool)>),
+    /// For the name service.
+    Names(ToService),
 }
 
 /// From an agent or daemon to a rank.
@@ -169,6 +172,8 @@ pub enum ToRank {
     NoQueue(String),
     /// A module for the rank's job.
     Module(ModuleCard),
+    /// From the name service.
+    Names(FromService),
 }
 
 /// Why a control stream cannot be read.

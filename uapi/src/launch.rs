@@ -5,6 +5,7 @@
 
 use crate::Rank;
 use crate::control::{Card, Departure, Plan, ToRank};
+use crate::names::{FromService, ToService};
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -124,6 +125,8 @@ pub enum ToAgent {
     OutputTaken,
     /// A signal for its ranks.
     Signal(i32),
+    /// From the name service, for one of its ranks.
+    Names(Rank, FromService),
 }
 
 /// From an agent to the launcher.
@@ -149,4 +152,6 @@ pub enum FromAgent {
     Exited(Rank, Exit),
     /// The last message: every process is gone, and all output sent.
     Finished,
+    /// From a rank, for the name service.
+    Names(Rank, ToService),
 }

@@ -12,11 +12,15 @@
 //! ```
 
 use crate::job::{self, Agent};
+use crate::names::Table;
 use crate::{Endpoint, Result, Settings};
-use std::io::{Read, Write};
+use std::io::ErrorKind::{Interrupted, WouldBlock};
+use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Mutex, mpsc};
+use std::time::Duration;
+use unisono_drivers::now;
 use unisono_uapi::Rank;
 use unisono_uapi::control::{self, Card, Departure, FromRank, Plan, ToRank};
 
@@ -44,7 +48,8 @@ pub fn run_with<R: Send>(
     let (ours, theirs): (Vec<_>, Vec<_>) =
         (0..ranks).map(|_| UnixStream::pair().expect("two free descriptors")).unzip();
     let (mailboxes, mail): (Vec<_>, Vec<_>) = (0..ranks).map(|_| mpsc::channel()).unzip();
-    let agent = Coordinator { plan, cards: Mutex::new(vec![None; ranks as usize]), mailboxes };
+    let (cards, names) = (Mutex::new(vec![None; ranks as usize]), Mutex::default());
+    let agent = Coordinator { plan, cards, names, mailboxes };
     let (failures, first_failure) = mpsc::channel();
     let rank_main = |rank: Rank, socket: UnixStream| {
         let fail = |error| -> ! { panic!("rank {rank} failed: {error}") };
@@ -78,6 +83,7 @@ pub fn run_with<R: Send>(
 struct Coordinator {
     plan: Plan,
     cards: Mutex<Vec<Option<Card>>>,
+    names: Mutex<Table>,
     /// For each rank, what is to be written to it. `None` ends its writer.
     mailboxes: Vec<mpsc::Sender<Option<Vec<u8>>>>,
 }
@@ -89,13 +95,34 @@ impl Coordinator {
         ranks.into_iter().for_each(|rank| drop(self.mailboxes[rank].send(Some(bytes.clone()))));
     }
 
-    fn serve(&self, rank: Rank, mut socket: &UnixStream) {
+    /// Changes the names, and returns how long they can be left alone.
+    fn with_names(&self, change: impl FnOnce(&mut Table)) -> Option<Duration> {
+        let mut names = self.names.lock().expect("no holder panics");
+        change(&mut names);
+        for (rank, news) in names.take_mail() {
+            self.tell([rank.index()], &ToRank::Names(news));
+        }
+        names.deadline().map(|due| Duration::from_nanos(due.saturating_sub(now()).max(1)))
+    }
+
+    /// Reads from a rank. Whoever waits for a late watcher has a reader, which keeps the time.
+    fn read(&self, mut socket: &UnixStream, chunk: &mut [u8]) -> io::Result<usize> {
+        loop {
+            socket.set_read_timeout(self.with_names(|names| names.tick(now())))?;
+            match socket.read(chunk) {
+                Err(error) if matches!(error.kind(), WouldBlock | Interrupted) => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn serve(&self, rank: Rank, socket: &UnixStream) {
         let everyone = 0..self.mailboxes.len();
         // Holding it keeps the directory ahead of any later news, for every rank.
         let lock_cards = || self.cards.lock().expect("no holder panics");
         let mut departure = Departure::Died;
         let (mut unread, mut chunk) = (Vec::new(), [0; 512]);
-        while let Ok(len @ 1..) = socket.read(&mut chunk) {
+        while let Ok(len @ 1..) = self.read(socket, &mut chunk) {
             unread.extend(&chunk[..len]);
             while let Ok(Some((message, len))) = control::decode(&unread) {
                 unread.drain(..len);
@@ -113,11 +140,15 @@ impl Coordinator {
                             );
                         }
                     }
+                    FromRank::Names(message) => {
+                        self.with_names(|names| names.hear(rank, message, now()));
+                    }
                     FromRank::Goodbye => departure = Departure::Closed,
                     _ => {}
                 }
             }
         }
+        self.with_names(|names| names.forget(rank, now()));
         let _cards = lock_cards();
         drop(self.mailboxes[rank.index()].send(None));
         self.tell(everyone, &ToRank::Left(rank, departure));

@@ -1,5 +1,6 @@
 //! The ranks that an agent has started, as the roster of its node.
 
+use super::names::Known;
 use crate::channel::Writer;
 use crate::node::{
     self, Client, Connection, Node, Policy, Quota, Reason, Refusal, Roster, Terms, lock,
@@ -9,10 +10,11 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 use unisono_uapi::Rank;
 use unisono_uapi::control::{self, Departure, FromRank, Plan, ToRank};
 use unisono_uapi::launch::FromAgent;
+use unisono_uapi::names::FromService;
 use unisono_uapi::status::{Health, NodeStatus, Place};
 
 enum Seat {
@@ -22,6 +24,8 @@ enum Seat {
         socket: OwnedFd,
         /// Resolves once all that the rank said has been passed on.
         drained: oneshot::Receiver<()>,
+        /// For what is told to this rank alone, encoded.
+        mail: mpsc::UnboundedSender<Vec<u8>>,
     },
     Left,
 }
@@ -33,6 +37,7 @@ pub struct Members {
     seats: Mutex<HashMap<Rank, Seat>>,
     /// Everything told so far, encoded. Each rank reads it at its own pace.
     news: watch::Sender<Vec<u8>>,
+    names: Mutex<Known>,
 }
 
 pub struct Member {
@@ -40,13 +45,20 @@ pub struct Member {
     rank: Rank,
     /// How much of the news it has been sent.
     told: usize,
+    mail: mpsc::UnboundedReceiver<Vec<u8>>,
     _is_serving: oneshot::Sender<()>,
 }
 
 impl Members {
     pub fn new(plan: Plan, ranks: impl Iterator<Item = Rank>, launcher: Writer) -> Arc<Self> {
         let seats = Mutex::new(ranks.map(|rank| (rank, Seat::Vacant)).collect());
-        Arc::new(Self { plan, launcher, seats, news: watch::Sender::default() })
+        Arc::new(Self {
+            plan,
+            launcher,
+            seats,
+            news: watch::Sender::default(),
+            names: Mutex::default(),
+        })
     }
 
     pub async fn accept_from(self: Arc<Self>, listener: OwnedFd) -> io::Result<()> {
@@ -64,11 +76,18 @@ impl Members {
         self.news.send_modify(|news| news.extend(control::encode(message)));
     }
 
+    pub fn tell_of_names(&self, rank: Rank, news: FromService) {
+        lock(&self.names).overhear(rank, &news);
+        if let Some(Seat::Taken { mail, .. }) = lock(&self.seats).get(&rank) {
+            let _ = mail.send(control::encode(&ToRank::Names(news)));
+        }
+    }
+
     /// `rank`'s process has ended. Returns once the launcher has been told that it left.
     pub async fn see_off(&self, rank: Rank) {
         let seat = lock(&self.seats).insert(rank, Seat::Left);
         match seat {
-            Some(Seat::Taken { socket, drained }) => {
+            Some(Seat::Taken { socket, drained, .. }) => {
                 // What is already in the socket can still be read.
                 let _ = rustix::net::shutdown(socket, Shutdown::Both);
                 let _ = drained.await;
@@ -94,9 +113,10 @@ impl Roster for Members {
                 let socket = connection.line().as_fd().try_clone_to_owned();
                 let socket = socket.map_err(|error| Reason::Quota.because(error))?;
                 let (_is_serving, drained) = oneshot::channel();
-                *seat = Seat::Taken { socket, drained };
+                let (sender, mail) = mpsc::unbounded_channel();
+                *seat = Seat::Taken { socket, drained, mail: sender };
                 connection.line().send(&ToRank::Welcome(self.plan.clone()));
-                Ok(Member { members: self.clone(), rank, told: 0, _is_serving })
+                Ok(Member { members: self.clone(), rank, told: 0, mail, _is_serving })
             }
             Some(_) => Err(Reason::Job.because(format_args!(
                 "rank {rank} has joined once already: a rank calls `init` once, in one process"
@@ -119,6 +139,14 @@ impl node::Member for Member {
             FromRank::Card(card) => FromAgent::Card(self.rank, card),
             FromRank::Blames(other) => FromAgent::Blames(self.rank, other),
             FromRank::Notice(text) => FromAgent::Notice(text),
+            FromRank::Names(message) => {
+                let answer = lock(&self.members.names).intercept(self.rank, &message);
+                if let Some(answer) = answer {
+                    self.members.tell_of_names(self.rank, answer);
+                    return Ok(());
+                }
+                FromAgent::Names(self.rank, message)
+            }
             _ => return Err(Refusal::out_of_turn()),
         });
         Ok(())
@@ -126,13 +154,21 @@ impl node::Member for Member {
 
     async fn news(&mut self) -> Result<Vec<u8>, Refusal> {
         let mut news = self.members.news.subscribe();
-        let news =
-            news.wait_for(|news| news.len() > self.told).await.expect("`self` holds the sender");
-        Ok(news[std::mem::replace(&mut self.told, news.len())..].to_vec())
+        let (mut letters, told) = (Vec::new(), self.told);
+        tokio::select! {
+            biased;
+            news = news.wait_for(|news| news.len() > told) => {
+                let news = news.expect("`self` holds the sender");
+                self.told = news.len();
+                Ok(news[told..].to_vec())
+            }
+            1.. = self.mail.recv_many(&mut letters, usize::MAX) => Ok(letters.concat()),
+        }
     }
 
     fn leave(self, departure: Departure) {
         lock(&self.members.seats).insert(self.rank, Seat::Left);
+        lock(&self.members.names).forget(self.rank);
         self.members.launcher.send(&FromAgent::Left(self.rank, departure));
     }
 }

@@ -2,6 +2,7 @@
 //! the launcher. No message between ranks passes through it.
 
 mod members;
+mod names;
 mod process;
 mod streams;
 mod topology;
@@ -164,6 +165,7 @@ impl Agent {
     fn obey(&mut self, command: ToAgent) {
         match command {
             ToAgent::Tell(news) => self.members.tell_all(&news),
+            ToAgent::Names(rank, news) => self.members.tell_of_names(rank, news),
             ToAgent::Input(piece) => drop(self.input.send(piece)),
             ToAgent::OutputTaken => self.window.add_permits(1),
             ToAgent::Signal(signal) => {

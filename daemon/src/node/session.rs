@@ -13,7 +13,7 @@ use unisono_drivers::xdp::Grant;
 use unisono_uapi::control::{self, Departure, FromRank, ToRank};
 use unisono_uapi::status::{RankStatus, Report};
 
-/// Messages that a rank may send unasked: at once, and then each second.
+/// Messages that a rank may send unasked, but for those about names: at once, and then each second.
 const MESSAGE_RATE: (u32, u32) = (100, 20);
 
 /// Those who wait for a rank's report. It is asked once for all of them.
@@ -143,6 +143,8 @@ impl Node {
                 Event::Message(FromRank::Report(report)) if inquiries.is_asked => {
                     inquiries.answer(&report)
                 }
+                // A program may make names as fast as it likes. Their number is what has a limit.
+                Event::Message(message @ FromRank::Names(_)) => member.hear(message)?,
                 Event::Message(_) if !allowance.take(Instant::now()) => {
                     return Err(Reason::Flood.because(format_args!(
                         "it sent more than {} messages a second",

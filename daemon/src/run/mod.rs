@@ -3,6 +3,7 @@
 mod console;
 mod host;
 pub mod host_list;
+mod names;
 mod options;
 mod placement;
 mod verdict;
@@ -12,6 +13,7 @@ pub use options::Options;
 use anyhow::{Context, Result};
 use console::Printer;
 use host::{Host, Summons};
+use names::Names;
 use placement::{Place, Policy};
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -66,6 +68,7 @@ struct Job {
     cards: Vec<Option<Card>>,
     cards_missing: usize,
     notices: HashSet<String>,
+    names: Names,
     verdict: Verdict,
     /// The status of a failure that is no rank's.
     own_failure: Option<i32>,
@@ -99,6 +102,7 @@ pub async fn run(options: Options) -> Result<i32> {
         cards: vec![None; ranks],
         cards_missing: ranks,
         notices: HashSet::new(),
+        names: Names::default(),
         verdict: Verdict::default(),
         own_failure: None,
         ending: None,
@@ -112,6 +116,7 @@ pub async fn run(options: Options) -> Result<i32> {
         tokio::select! {
             Some(event) = inbox.recv() => job.handle(event).await?,
             () = tokio::time::sleep_until(due), if job.ending.is_some() => job.escalate(),
+            () = job.names.due() => job.names.tick(&job.hosts),
         }
     }
     job.conclude(inbox).await
@@ -126,6 +131,11 @@ fn is_nohup(number: i32) -> bool {
 impl Job {
     fn tell_agents(&self, message: &ToAgent) {
         self.hosts.iter().for_each(|host| host.agent.send(message));
+    }
+
+    fn announce_departure(&mut self, rank: Rank, departure: Departure) {
+        self.names.forget(rank, &self.hosts);
+        self.tell_agents(&ToAgent::Tell(ToRank::Left(rank, departure)));
     }
 
     async fn handle(&mut self, event: Event) -> Result<()> {
@@ -143,7 +153,7 @@ impl Job {
                 self.printer
                     .say(format_args!("lost the agent on {}: {error:#}", self.hosts[index].name));
                 for rank in self.hosts[index].ranks.clone() {
-                    self.tell_agents(&ToAgent::Tell(ToRank::Left(Rank(rank), Departure::CutOff)));
+                    self.announce_departure(Rank(rank), Departure::CutOff);
                 }
                 // A rank may notice the host's silence just before the launcher does.
                 let blamed = self.verdict.first_blamed();
@@ -177,7 +187,8 @@ impl Job {
                     self.tell_agents(&ToAgent::Tell(ToRank::Directory(cards)));
                 }
             }
-            FromAgent::Left(rank, how) => self.tell_agents(&ToAgent::Tell(ToRank::Left(rank, how))),
+            FromAgent::Left(rank, how) => self.announce_departure(rank, how),
+            FromAgent::Names(rank, message) => self.names.hear(rank, message, &self.hosts),
             FromAgent::Blames(rank, other) => self.verdict.note_blame(rank, other),
             FromAgent::Notice(text) if self.notices.insert(text.clone()) => self.printer.say(text),
             FromAgent::Output(rank, stream, bytes) => {

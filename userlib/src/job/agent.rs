@@ -17,7 +17,7 @@ impl Agent {
     }
 
     /// Sends a message. If the agent is gone, the next read says so.
-    pub fn tell(&mut self, message: &FromRank) {
+    fn tell(&mut self, message: &FromRank) {
         self.line.send(message);
     }
 

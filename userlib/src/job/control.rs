@@ -1,8 +1,9 @@
 //! All that a running rank hears from its agent and its daemon, and tells them.
 
 use super::bypass::{Bypass, Lender};
-use super::daemon::{self, Daemon, Event};
+use super::daemon::{Daemon, Event};
 use super::named::Roll;
+use super::wire::Wire;
 use super::{Agent, report};
 use crate::Gone;
 use crate::line::Line;
@@ -15,6 +16,7 @@ use std::io::{self, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::path::Path;
+use std::sync::Arc;
 use unisono_drivers::lanes::Lanes;
 use unisono_drivers::{Doing, Flush, Nanos, Transport, now, unix};
 use unisono_uapi::Rank;
@@ -25,8 +27,8 @@ use unisono_uapi::status::{Activity, Place};
 pub struct Control {
     place: Place,
     /// One descriptor that stays, for connections that come and go.
-    watcher: OwnedFd,
-    agent: Option<Agent>,
+    watcher: Arc<OwnedFd>,
+    agent: Option<Arc<Wire>>,
     daemon: Option<Daemon>,
     /// Present in a named job.
     roll: Option<Roll>,
@@ -48,8 +50,21 @@ impl From<Departure> for Gone {
 impl Control {
     pub(super) fn new(place: Place, agent: Option<Agent>, bypass: Bypass) -> io::Result<Self> {
         let watcher = epoll::create(epoll::CreateFlags::CLOEXEC).doing("making an epoll set")?;
-        agent.iter().try_for_each(|agent| daemon::watch(&watcher, &agent.line))?;
+        let watcher = Arc::new(watcher);
+        let agent = agent.map(|agent| Wire::new(agent.line, &watcher)).transpose()?;
         Ok(Self { place, watcher, agent, daemon: None, roll: None, bypass, module_line: None })
+    }
+
+    fn daemon_wire(&self) -> Option<&Arc<Wire>> {
+        self.daemon.as_ref()?.wire.as_ref()
+    }
+
+    /// Shows the names desk the way to the job's service. A lone rank's serves itself.
+    pub(super) fn lead_to_names(&mut self, engine: &mut Engine<Lanes>) {
+        let daemon = self.daemon_wire().filter(|_| self.roll.is_some());
+        if let Some(wire) = self.agent.as_ref().or(daemon) {
+            engine.core.names.connect(wire.courier());
+        }
     }
 
     /// Calls on the daemon, as a rank of some launcher's job. Where none has ever made its
@@ -86,13 +101,13 @@ impl Control {
         let descriptors = [engine.transport.descriptors(), vec![self.descriptor()]].concat();
         loop {
             let lanes = &mut engine.transport;
-            match (self.daemon.as_mut().and_then(|daemon| daemon.line.as_mut()), &mut self.agent) {
-                (Some(line), _) => self.bypass.ask(Lender::Daemon, line, lanes),
-                (None, Some(agent)) => self.bypass.ask(Lender::Agent, &mut agent.line, lanes),
+            match (self.daemon_wire().cloned(), &self.agent) {
+                (Some(daemon), _) => self.bypass.ask(Lender::Daemon, &mut daemon.line(), lanes),
+                (None, Some(agent)) => self.bypass.ask(Lender::Agent, &mut agent.line(), lanes),
                 (None, None) => self.bypass.take(lanes),
             }
             let Some(left) = deadline.checked_sub(now()).filter(|_| self.bypass.is_asking()) else {
-                let absence = self.daemon.as_ref().filter(|daemon| daemon.line.is_none());
+                let absence = self.daemon.as_ref().filter(|daemon| daemon.wire.is_none());
                 let absence = absence.map(|daemon| format!("; {}", daemon.absence));
                 return Some(format!("{}{}", self.bypass.lack()?, absence.unwrap_or_default()));
             };
@@ -110,8 +125,8 @@ impl Control {
     /// Has the agent show `notice` once for the job. With no agent it is printed, unless another
     /// rank of this host has: the first takes a socket name for good.
     pub(super) fn notify(&mut self, notice: &str) {
-        if let Some(agent) = &mut self.agent {
-            return agent.tell(&FromRank::Notice(notice.into()));
+        if let Some(agent) = &self.agent {
+            return agent.line().send(&FromRank::Notice(notice.into()));
         }
         let Place { job, rank, .. } = self.place;
         let name = foldhash::quality::FixedState::with_seed(job).hash_one(notice);
@@ -135,9 +150,8 @@ impl Control {
     /// Acts on whatever has come, at the cost of one system call if nothing has.
     pub fn attend(&mut self, engine: &mut Engine<Lanes>, activity: Activity) {
         self.pass_on_notices(&mut engine.transport);
-        let agent = self.agent.as_mut().map(|agent| &mut agent.line);
-        let daemon = self.daemon.as_mut().and_then(|daemon| daemon.line.as_mut());
-        agent.into_iter().chain(daemon).for_each(|line| _ = line.flush());
+        engine.core.names.note_reading(now);
+        self.agent.iter().chain(self.daemon_wire()).for_each(|wire| wire.flush());
         let mut event = [MaybeUninit::uninit()];
         let ready = epoll::wait(&self.watcher, &mut event, Some(&Timespec::default()));
         if ready.is_ok_and(|(ready, _)| !ready.is_empty()) {
@@ -152,14 +166,18 @@ impl Control {
     }
 
     fn hear_agent(&mut self, engine: &mut Engine<Lanes>, activity: &Activity) -> Option<()> {
-        let line = &mut self.agent.as_mut()?.line;
-        match line.poll().transpose()? {
+        let agent = self.agent.clone()?;
+        let message = agent.line().poll().transpose()?;
+        match message {
+            Ok(ToRank::Names(news)) => engine.core.names.hear(news),
             Ok(ToRank::Left(rank, departure)) => engine.peer_left(rank, departure.into()),
-            Ok(ToRank::AskReport) => line.send(&report::make(engine, activity, &self.bypass)),
-            Ok(other) => _ = self.bypass.hear(other, line, &mut engine.transport),
+            Ok(ToRank::AskReport) => {
+                agent.line().send(&report::make(engine, activity, &self.bypass))
+            }
+            Ok(other) => _ = self.bypass.hear(other, &mut agent.line(), &mut engine.transport),
             // Nobody is left to tell of deaths, so any wait could be endless.
             Err(error) => {
-                daemon::hang_up(&self.watcher, self.agent.take()?.line);
+                self.agent = None;
                 self.give_up(engine, format!("the launcher is lost ({error})"));
             }
         }
@@ -169,13 +187,17 @@ impl Control {
     fn hear_daemon(&mut self, engine: &mut Engine<Lanes>, activity: &Activity) -> Option<()> {
         let daemon = self.daemon.as_mut()?;
         let (event, bypass) = (daemon.poll()?, &mut self.bypass);
-        let Some(line) = &mut daemon.line else {
+        let Some(wire) = daemon.wire.clone() else {
             bypass.lose_daemon(&daemon.absence, &mut engine.transport);
             return None;
         };
         let outcome = match (event, &mut self.roll) {
+            (Event::Message(ToRank::Names(news)), Some(_)) => {
+                engine.core.names.hear(news);
+                return Some(());
+            }
             (Event::Message(ToRank::AskReport), _) => {
-                line.send(&report::make(engine, activity, bypass));
+                wire.line().send(&report::make(engine, activity, bypass));
                 return Some(());
             }
             (Event::Message(ToRank::Evicted(why)), Some(_)) => Err(why),
@@ -184,18 +206,19 @@ impl Control {
                 Ok(())
             }
             (Event::Message(other), roll) => {
-                let is_answered = bypass.hear(other, line, &mut engine.transport);
+                let is_answered = bypass.hear(other, &mut wire.line(), &mut engine.transport);
                 let roll = roll.as_mut().filter(|_| is_answered);
                 roll.map_or(Ok(()), |roll| roll.note_lack_of_queue(bypass.lack()))
             }
-            (Event::Connected | Event::Lost, _) => {
+            (Event::Connected | Event::Lost, roll) => {
+                roll.iter().for_each(|_| engine.core.names.connect(wire.courier()));
                 bypass.reconsider();
                 Ok(())
             }
         };
         match outcome {
             // A new daemon may lend a queue, and a new peer may show which interface to ask for.
-            Ok(()) => bypass.ask(Lender::Daemon, line, &mut engine.transport),
+            Ok(()) => bypass.ask(Lender::Daemon, &mut wire.line(), &mut engine.transport),
             Err(why) => {
                 self.daemon = None;
                 bypass.lose_daemon(&why, &mut engine.transport);
@@ -206,6 +229,7 @@ impl Control {
     }
 
     fn give_up(&self, engine: &mut Engine<Lanes>, why: String) {
+        engine.core.names.disconnect(&why);
         let cause = Gone::Broken(why.into());
         (0..self.place.size).for_each(|rank| engine.peer_left(Rank(rank), cause.clone()));
         engine.core.await_none(&cause);
@@ -214,8 +238,12 @@ impl Control {
     /// Tells the agent which peer failed first, and both whether this rank leaves in good order.
     pub fn take_leave(&mut self, blamed: Option<Rank>, departure: Departure) {
         let goodbye = (departure == Departure::Closed).then_some(FromRank::Goodbye);
-        if let Some(agent) = &mut self.agent {
-            blamed.map(FromRank::Blames).iter().chain(&goodbye).for_each(|it| agent.tell(it));
+        if let Some(agent) = &self.agent {
+            blamed
+                .map(FromRank::Blames)
+                .iter()
+                .chain(&goodbye)
+                .for_each(|it| agent.line().send(it));
         }
         if let Some((daemon, goodbye)) = self.daemon.as_mut().zip(goodbye) {
             daemon.tell(&goodbye);

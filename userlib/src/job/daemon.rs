@@ -1,11 +1,13 @@
 //! A rank's connection to its host's daemon, which it makes again whenever it is lost.
 
+use super::wire::{Wire, watch};
 use crate::line::Line;
 use rustix::event::epoll;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 use unisono_drivers::{Doing, Nanos, unix};
 use unisono_uapi::control::{self, FromRank, ToRank};
 
@@ -24,24 +26,13 @@ pub struct Daemon {
     path: PathBuf,
     /// What each new connection starts with, encoded.
     greeting: Vec<u8>,
-    pub line: Option<Line>,
+    pub wire: Option<Arc<Wire>>,
     /// Why there is no line.
     pub absence: String,
     /// Runs while there is none.
     retry: OwnedFd,
     /// The epoll set that holds the line and the timer.
-    watcher: OwnedFd,
-}
-
-/// Has `watcher` turn readable whenever `source` is.
-pub fn watch(watcher: &OwnedFd, source: impl AsFd) -> io::Result<()> {
-    epoll::add(watcher, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
-        .doing("watching a control connection")
-}
-
-/// Ends a line. Closing alone would leave it in the set while a forked child has it too.
-pub fn hang_up(watcher: &OwnedFd, line: Line) {
-    let _ = epoll::delete(watcher, &line);
+    watcher: Arc<OwnedFd>,
 }
 
 impl Daemon {
@@ -50,33 +41,34 @@ impl Daemon {
         path: PathBuf,
         greeting: &[FromRank],
         line: Option<Line>,
-        watcher: &OwnedFd,
+        watcher: &Arc<OwnedFd>,
     ) -> io::Result<Self> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let retry =
             time::timerfd_create(TimerfdClockId::Monotonic, flags).doing("making a timer")?;
         watch(watcher, &retry)?;
-        line.iter().try_for_each(|line| watch(watcher, line))?;
+        let wire = line.map(|line| Wire::new(line, watcher)).transpose()?;
         let (greeting, watcher) =
-            (greeting.iter().flat_map(control::encode).collect(), watcher.try_clone()?);
-        let mut daemon = Self { path, greeting, line, absence: String::new(), retry, watcher };
-        if daemon.line.is_none() {
+            (greeting.iter().flat_map(control::encode).collect(), watcher.clone());
+        let mut daemon = Self { path, greeting, wire, absence: String::new(), retry, watcher };
+        if daemon.wire.is_none() {
             daemon.connect();
         }
         Ok(daemon)
     }
 
     fn connect(&mut self) -> bool {
-        let watched = |line| watch(&self.watcher, &line).map(|()| line);
-        match Line::to_daemon(&self.path).and_then(watched) {
-            Ok(line) => self.line.insert(line).send_encoded(self.greeting.clone(), Vec::new()),
+        match Line::to_daemon(&self.path).and_then(|line| Wire::new(line, &self.watcher)) {
+            Ok(wire) => {
+                self.wire.insert(wire).line().send_encoded(self.greeting.clone(), Vec::new())
+            }
             Err(error) => self.lose(error, RETRY),
         }
-        self.line.is_some()
+        self.wire.is_some()
     }
 
     fn lose(&mut self, why: impl std::fmt::Display, retry_in: Nanos) {
-        self.line.take().into_iter().for_each(|line| hang_up(&self.watcher, line));
+        self.wire = None;
         self.absence = format!("the daemon at {}: {why}", self.path.display());
         let once =
             Itimerspec { it_interval: unix::timespec(0), it_value: unix::timespec(retry_in) };
@@ -85,16 +77,17 @@ impl Daemon {
     }
 
     pub fn tell(&mut self, message: &FromRank) {
-        self.line.iter_mut().for_each(|line| line.send(message));
+        self.wire.iter().for_each(|wire| wire.line().send(message));
     }
 
     /// The next thing that has happened.
     pub fn poll(&mut self) -> Option<Event> {
-        let Some(line) = &mut self.line else {
+        let Some(wire) = &self.wire else {
             let is_due = rustix::io::read(&self.retry, &mut [0; 8]).is_ok();
             return (is_due && self.connect()).then_some(Event::Connected);
         };
-        match line.poll() {
+        let polled = wire.line().poll();
+        match polled {
             Ok(Some(ToRank::Rejected(why))) => self.lose(why, RETRY_IF_REFUSED),
             Ok(message) => return message.map(Event::Message),
             Err(error) => self.lose(error, RETRY),
@@ -105,7 +98,6 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        self.line.take().into_iter().for_each(|line| hang_up(&self.watcher, line));
         let _ = epoll::delete(&self.watcher, &self.retry);
     }
 }
