@@ -5,6 +5,7 @@
 mod agent;
 mod board;
 mod channel;
+mod cluster_file;
 mod daemon;
 mod doctor;
 mod node;
@@ -12,11 +13,13 @@ mod plan;
 mod ranges;
 mod run;
 mod status;
+mod text_file;
 
 use clap::{Parser, Subcommand};
 
 #[doc(hidden)]
 pub mod decoders {
+    pub use crate::cluster_file::ClusterFile;
     pub use crate::daemon::cluster::wire::secure;
     pub use crate::daemon::config::Config;
     pub use crate::daemon::key::ClusterKey;

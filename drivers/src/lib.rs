@@ -3,10 +3,11 @@
 //! A [`Transport`] carries frames reliably and in order: [`shm`], [`tcp`], [`verbs`], and
 //! [`reliable`] over any [`Link`]. A link carries lossy datagrams: [`xdp`], [`udp`] and the simulated [`sim`].
 //! [`net`] joins the lanes to other hosts, and [`lanes`] joins those with shared memory.
-//! The [`module`] combines the messages of a group.
+//! The [`module`] combines the messages of a group, and a [`gateway`] joins networks.
 
 mod burst;
 mod bytes;
+pub mod gateway;
 pub mod lanes;
 mod link;
 pub mod memory;

@@ -2,9 +2,9 @@
 
 use aegis::aegis128l::Aegis128L;
 use aegis::aegis128x4::Aegis128X4;
-use unisono_uapi::Rank;
 use unisono_uapi::control::JobKey;
 use unisono_uapi::packet::{CRC_BYTES, HEADER_BYTES, TAG_BYTES};
+use unisono_uapi::{MOST_MODULES, Rank};
 
 /// Bodies this long take the cipher's wide variant, which is slower to start and faster after.
 const WIDE_FROM: usize = 4096;
@@ -40,7 +40,7 @@ pub struct Identity {
     pub key: JobKey,
     /// The endpoint.
     pub own: Party,
-    /// The job's ranks. Any peer past them is a module, and has only the [`module_key`].
+    /// The job's first ranks. The [`MOST_MODULES`] peers after them have only the [`module_key`].
     pub ranks: u32,
     /// Whether packets are encrypted and authenticated, or only carry a checksum.
     pub is_sealed: bool,
@@ -51,15 +51,20 @@ pub fn module_key(key: &JobKey) -> JobKey {
     JobKey(blake3::derive_key("unisono module", &key.0))
 }
 
+/// The secret by which a gateway knows who opens a conduit. It opens no packet.
+pub fn gateway_pass(key: &JobKey) -> JobKey {
+    JobKey(blake3::derive_key("unisono gateway", &key.0))
+}
+
 impl Identity {
     fn key_for(&self, peer: Party) -> JobKey {
-        if peer.rank.0 < self.ranks { self.key.clone() } else { module_key(&self.key) }
+        let is_module = (self.ranks..self.ranks + MOST_MODULES).contains(&peer.rank.0);
+        if is_module { module_key(&self.key) } else { self.key.clone() }
     }
 
     #[inline]
     pub(crate) fn job_on_wire(&self) -> [u8; 6] {
-        let [low @ .., _, _] = self.job.to_le_bytes();
-        low
+        unisono_uapi::packet::job_on_wire(self.job)
     }
 
     /// The seal of what goes to `peer`.

@@ -109,7 +109,7 @@ pub fn timespec(nanos: Nanos) -> Timespec {
 /// # Safety
 /// The descriptors must stay open throughout.
 pub unsafe fn sleep_on(descriptors: &[RawFd], timeout: Option<Nanos>) -> bool {
-    const MOST: usize = 8;
+    const MOST: usize = 16;
     assert!((1..=MOST).contains(&descriptors.len()));
     let mut set: [PollFd<'_>; MOST] = std::array::from_fn(|i| {
         // SAFETY: the caller's promise.

@@ -1,6 +1,7 @@
 //! Every byte layout that crosses a process or a host. Little-endian, versioned, without I/O.
 #![forbid(unsafe_code)]
 
+pub mod atlas;
 pub mod checkpoint;
 pub mod cluster;
 pub mod control;
@@ -27,3 +28,6 @@ pub const WIRE_VERSION: u8 = 1;
 
 /// The most ranks in one job.
 pub const MAX_RANKS: u32 = 1 << 16;
+
+/// The numbers after a job's first ranks that stand for modules in daemons. Spawned ranks follow.
+pub const MOST_MODULES: u32 = 2;

@@ -115,6 +115,8 @@ pub struct LaneReport {
     pub driver: Driver,
     /// The peer's address that datagrams go to, once one is chosen.
     pub address: Option<IpAddr>,
+    /// The gateways of the route that short messages take. None inside one network.
+    pub gateways: Vec<String>,
     /// Datagrams sent.
     pub packets_sent: u64,
     /// Authentic datagrams received.

@@ -55,6 +55,13 @@ pub struct Header {
     pub ack: U32,
 }
 
+/// The part of a job's id that packets carry.
+#[inline]
+pub fn job_on_wire(job: u64) -> [u8; 6] {
+    let [low @ .., _, _] = job.to_le_bytes();
+    low
+}
+
 /// The room that a frame of `len` bytes takes in a body.
 #[inline]
 pub fn record_bytes(len: usize) -> usize {

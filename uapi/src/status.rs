@@ -115,6 +115,21 @@ pub struct Packets {
     pub rejected: u64,
 }
 
+/// What a gateway has done.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct GatewayReport {
+    /// Datagrams passed on.
+    pub datagrams: u64,
+    /// Bytes passed on between connections.
+    pub stream_bytes: u64,
+    /// The connections that pass through it now.
+    pub connections: u64,
+    /// Datagrams and connections that it had no route or no room for.
+    pub refused: u64,
+    /// The interfaces on which it uses AF_XDP.
+    pub queues: Vec<String>,
+}
+
 /// How many of a group's operations have taken each path.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Paths {

@@ -4,6 +4,10 @@
 //! only single bytes follow: [`PING`] from the caller, which the callee echoes. On a data
 //! connection each side then sends parcels: a [`Header`], a sealed body of
 //! [records](crate::packet), and the seal's tag. Unsealed parcels have no trailer.
+//!
+//! A gateway reads the hello, calls the next machine, and from then on passes bytes both ways. A
+//! *conduit* ends at the gateway: after its hello, which gets no answer, each side sends
+//! [datagrams](crate::packet), each after its 16-bit length.
 
 use crate::packet::{HEADER_BYTES, TAG_BYTES};
 use zerocopy::little_endian::{U32, U64};
@@ -17,6 +21,8 @@ pub const WINDOW: usize = 64;
 pub const HELLO_BYTES: usize = HEADER_BYTES + TAG_BYTES;
 /// In place of an answer: the endpoint called is not at this port.
 pub const VACANT: u8 = 0;
+/// From the last gateway on a tether: the callee's host has accepted the call.
+pub const THROUGH: u8 = 1;
 /// Asks a tether's callee to show that it runs.
 pub const PING: u8 = 0xff;
 
@@ -24,6 +30,10 @@ pub const PING: u8 = 0xff;
 pub const FOR_DATA: u8 = 1;
 /// [`Hello::purpose`]: the connection stays idle, so that the kernels' keepalives show life.
 pub const FOR_TETHER: u8 = 2;
+/// [`Hello::purpose`]: a conduit from a rank. The callee is a machine, and the incarnation the caller's.
+pub const FOR_CONDUIT: u8 = 3;
+/// [`Hello::purpose`]: a conduit between gateways. Caller and callee are machines.
+pub const FOR_TRUNK: u8 = 4;
 
 /// [`Header::flags`]: the sender's window is filling, so acknowledge without delay.
 pub const ACK_NOW: u8 = 1;
@@ -36,7 +46,7 @@ pub const TUNNELLED: u8 = 2;
 pub struct Hello {
     /// [`WIRE_VERSION`](crate::WIRE_VERSION).
     pub version: u8,
-    /// [`FOR_DATA`] or [`FOR_TETHER`].
+    /// [`FOR_DATA`], [`FOR_TETHER`], [`FOR_CONDUIT`] or [`FOR_TRUNK`].
     pub purpose: u8,
     /// The low bytes of the job's id.
     pub job: [u8; 6],

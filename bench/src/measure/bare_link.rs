@@ -40,7 +40,7 @@ impl Prepared {
         let reach = if is_one_host {
             Reach::Loopback
         } else if settings.interfaces.is_empty() {
-            Reach::Any
+            Reach::AllBut(&[])
         } else {
             Reach::Named(&settings.interfaces)
         };

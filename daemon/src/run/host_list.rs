@@ -56,6 +56,10 @@ fn parse_host(text: &str) -> Result<(String, Option<u32>)> {
     Ok((format!("{user}{host}"), count.map(parse_count).transpose()?))
 }
 
+pub fn is_host_name(text: &str) -> bool {
+    parse_host(text).is_ok_and(|(_, count)| count.is_none())
+}
+
 /// The value of `--hosts`: names, each with its number of ranks if that was given.
 #[derive(Clone, Debug)]
 pub struct HostList(Vec<(String, Option<u32>)>);

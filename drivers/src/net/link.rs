@@ -1,6 +1,8 @@
 //! An endpoint's link to other hosts: a UDP socket, with an AF_XDP queue in front where it has one.
 
+use super::detour::{Detour, Passport};
 use super::port::{Io, Map, Port, Way};
+use crate::tcp::conduit::Conduits;
 use crate::udp::Udp;
 use crate::unix::Slot;
 use crate::xdp::{Grant, Queue};
@@ -34,6 +36,8 @@ enum Choice {
     Despairing,
     /// Through TCP, until this time.
     Tunnel(Nanos),
+    /// Through the conduit to the gateway of the way with this index.
+    Conduit(u8),
 }
 
 #[derive(Debug, Default)]
@@ -43,6 +47,19 @@ struct Path {
     datagram_limit: usize,
     takes_batches: bool,
     may_tunnel: bool,
+    /// For each way, the conduit that takes its datagrams, if this side may not send them by UDP.
+    conduits: Box<[u32]>,
+}
+
+impl Path {
+    fn sure_of(&self, way: usize) -> Choice {
+        if self.conduits.is_empty() { Choice::Sure(way as u8) } else { Choice::Conduit(way as u8) }
+    }
+
+    fn index(&self) -> Option<usize> {
+        let (Choice::Sure(index) | Choice::Conduit(index)) = self.choice else { return None };
+        Some(index.into())
+    }
 }
 
 /// The link. A datagram that misses the queue reaches the socket: slower, but not lost.
@@ -51,6 +68,10 @@ pub struct NetLink {
     udp: Udp,
     queue: Option<Queue>,
     queue_descriptor: Slot,
+    /// Present if this side has only TCP, and may have to reach gateways.
+    conduits: Option<Box<(Conduits, Passport)>>,
+    /// The gateway at the end of each conduit.
+    conduit_ends: foldhash::HashMap<u32, IpAddr>,
     paths: Vec<Path>,
     map: Map,
     io: Io,
@@ -74,12 +95,13 @@ impl NetLink {
             udp,
             queue: None,
             queue_descriptor: Slot::new()?,
+            conduits: None,
+            conduit_ends: Default::default(),
             paths: (0..ranks).map(|_| Path::default()).collect(),
             map: port.map,
             io: port.io,
             has_streams: port.card.has_streams,
             source: None,
-
             bypassed: 0,
             to_tunnel: Vec::new(),
             from_tunnel: VecDeque::new(),
@@ -95,16 +117,83 @@ impl NetLink {
         is_on_this_host: bool,
     ) -> Result<&[Way], String> {
         let ways = self.map.ways(card, is_on_this_host)?;
-        self.queue.iter_mut().for_each(|queue| queue.doubt(peer));
-        let path = &mut self.paths[peer.index()];
-        *path = Path {
+        let path = Path {
             choice: if ways.len() == 1 { Choice::Sure(0) } else { Choice::Searching },
             datagram_limit: ways.iter().map(|way| way.datagram_limit).min().unwrap_or(MIN_DATAGRAM),
             takes_batches: !card.may_bypass,
             may_tunnel: self.has_streams && card.has_streams,
             ways: ways.into(),
+            conduits: Box::default(),
         };
-        Ok(&path.ways)
+        Ok(self.take_path(peer, path))
+    }
+
+    fn take_path(&mut self, peer: Rank, path: Path) -> &[Way] {
+        self.queue.iter_mut().for_each(|queue| queue.doubt(peer));
+        self.paths[peer.index()] = path;
+        &self.paths[peer.index()].ways
+    }
+
+    /// Sends datagrams for gateways over TCP from now on. It adds a descriptor.
+    pub(super) fn use_conduits(&mut self, passport: Passport) -> io::Result<()> {
+        self.conduits = Some(Box::new((Conduits::new()?, passport)));
+        self.udp.set_quickest(false);
+        Ok(())
+    }
+
+    /// The way to the first gateway of a detour.
+    pub(super) fn way_into(&mut self, detour: &Detour) -> Result<Way, String> {
+        Ok(self.map.ways(&detour.entrance, false)?[0])
+    }
+
+    /// Reaches `peer` by one of `detours`, which is not empty, and the first while that works.
+    pub(super) fn meet_beyond(
+        &mut self,
+        peer: Rank,
+        detours: &[(&Detour, Way)],
+        has_datagrams: bool,
+        may_tunnel: bool,
+    ) -> &[Way] {
+        let mut numbers = Vec::new();
+        if let Some((conduits, passport)) = self.conduits.as_deref_mut().filter(|_| has_datagrams) {
+            for (Detour { machine, .. }, way) in detours {
+                conduits.call(machine.0, way.address, passport.hello_for(*machine), &passport.pass);
+                self.conduit_ends.insert(machine.0, way.address.ip());
+                numbers.push(machine.0);
+            }
+        }
+        let limits =
+            detours.iter().map(|(detour, way)| detour.datagram_limit.min(way.datagram_limit));
+        let mut path = Path {
+            choice: Choice::Searching,
+            datagram_limit: limits.min().unwrap_or(MIN_DATAGRAM),
+            takes_batches: detours.iter().all(|(detour, _)| !detour.entrance.may_bypass),
+            may_tunnel,
+            ways: detours.iter().map(|(_, way)| *way).collect(),
+            conduits: numbers.into(),
+        };
+        path.choice = path.sure_of(0);
+        self.take_path(peer, path)
+    }
+
+    pub(super) fn grow(&mut self, ranks: usize) {
+        self.paths.resize_with(ranks, Path::default);
+        self.queue.iter_mut().for_each(|queue| queue.grow(ranks));
+    }
+
+    /// Whether datagrams for `peer` go through a conduit.
+    pub(super) fn has_conduit_to(&self, peer: Rank) -> bool {
+        !self.paths[peer.index()].conduits.is_empty()
+    }
+
+    /// Which of the ways to `peer` is in use, or the likeliest.
+    pub(super) fn way_index(&self, peer: Rank) -> usize {
+        self.paths[peer.index()].index().unwrap_or(0)
+    }
+
+    /// The longest sleep that the conduits allow.
+    pub(super) fn patience(&self) -> Option<Nanos> {
+        self.conduits.as_ref()?.0.patience()
     }
 
     /// The largest datagram that any peer may send here.
@@ -115,11 +204,7 @@ impl NetLink {
     /// The way in use to `peer`, or the likeliest. There is none through a tunnel.
     pub fn way(&self, peer: Rank) -> Option<&Way> {
         let path = &self.paths[peer.index()];
-        match path.choice {
-            Choice::Sure(index) => path.ways.get(usize::from(index)),
-            Choice::Searching | Choice::Despairing => path.ways.first(),
-            Choice::Tunnel(_) => None,
-        }
+        path.ways.get(self.way_index(peer)).filter(|_| !matches!(path.choice, Choice::Tunnel(_)))
     }
 
     /// The offered interface that leads to the most peers, which is the one to ask a queue for.
@@ -185,9 +270,13 @@ impl NetLink {
         if matches!(path.choice, Choice::Tunnel(until) if until < crate::now()) {
             path.choice = Choice::Despairing;
         }
-        for way in path.ways.iter().filter(|_| !matches!(path.choice, Choice::Tunnel(_))) {
-            self.udp
-                .send(way.address, datagram.len(), false, |room| room.copy_from_slice(&datagram));
+        let fill = |room: &mut [u8]| room.copy_from_slice(&datagram);
+        for (index, way) in path.ways.iter().enumerate() {
+            match path.conduits.get(index).zip(self.conduits.as_mut()) {
+                _ if matches!(path.choice, Choice::Tunnel(_)) => {}
+                Some((&number, conduits)) => conduits.0.send(number, datagram.len(), fill),
+                None => self.udp.send(way.address, datagram.len(), false, fill),
+            }
         }
         if path.choice != Choice::Searching && self.to_tunnel.len() < MOST_TUNNELLED {
             self.to_tunnel.push((peer, datagram));
@@ -199,9 +288,10 @@ impl NetLink {
         let path = &mut self.paths[peer.index()];
         let known = path.ways.iter().position(|way| Some(way.address.ip()) == self.source);
         let choice = match (self.source, known, path.choice) {
-            (None, _, Choice::Tunnel(_)) | (Some(_), None, Choice::Sure(_)) => return,
+            (None, _, Choice::Tunnel(_)) => return,
+            (Some(_), None, Choice::Sure(_) | Choice::Conduit(_)) => return,
             (None, ..) => Choice::Tunnel(crate::now() + TUNNEL_TERM),
-            (Some(_), known, _) => Choice::Sure(known.unwrap_or(0) as u8),
+            (Some(_), known, _) => path.sure_of(known.unwrap_or(0)),
         };
         path.choice = choice;
     }
@@ -217,6 +307,9 @@ impl Link for NetLink {
     fn send(&mut self, peer: Rank, len: usize, fill: impl FnOnce(&mut [u8])) {
         let path = &self.paths[peer.index()];
         let Choice::Sure(index) = path.choice else {
+            if let (Choice::Conduit(index), Some(conduits)) = (path.choice, &mut self.conduits) {
+                return conduits.0.send(path.conduits[usize::from(index)], len, fill);
+            }
             let mut datagram = vec![0; len];
             fill(&mut datagram);
             return self.send_unsure(peer, datagram);
@@ -237,6 +330,9 @@ impl Link for NetLink {
             queue.flush();
         }
         self.udp.flush();
+        if let Some(conduits) = &mut self.conduits {
+            conduits.0.flush();
+        }
     }
 
     #[inline]
@@ -250,6 +346,11 @@ impl Link for NetLink {
             self.source = None;
             return Some(read(&datagram));
         }
+        if let Some(conduits) = &mut self.conduits {
+            let (number, datagram) = conduits.0.recv()?;
+            self.source = self.conduit_ends.get(&number).copied();
+            return Some(read(datagram));
+        }
         self.queue.as_mut()?.recv(|source, datagram| {
             (self.source, self.bypassed) = (Some(source), self.bypassed + 1);
             read(datagram)
@@ -258,6 +359,7 @@ impl Link for NetLink {
 
     fn attend(&mut self) {
         self.udp.expect();
+        self.conduits.iter_mut().for_each(|conduits| conduits.0.attend());
         self.flush();
     }
 
@@ -269,9 +371,7 @@ impl Link for NetLink {
         }
         if timeouts >= DESPAIR_AFTER_TIMEOUTS && path.may_tunnel {
             path.choice = Choice::Despairing;
-        } else if timeouts >= SEARCH_AFTER_TIMEOUTS
-            && path.ways.len() > 1
-            && matches!(path.choice, Choice::Sure(_))
+        } else if timeouts >= SEARCH_AFTER_TIMEOUTS && path.ways.len() > 1 && path.index().is_some()
         {
             path.choice = Choice::Searching;
         }
@@ -279,7 +379,7 @@ impl Link for NetLink {
 
     #[inline]
     fn trust(&mut self, peer: Rank, is_probe: bool) {
-        if is_probe || !matches!(self.paths[peer.index()].choice, Choice::Sure(_)) {
+        if is_probe || self.paths[peer.index()].index().is_none() {
             self.choose_source(peer);
         }
     }
@@ -291,6 +391,8 @@ impl Link for NetLink {
 
     fn descriptors(&self) -> Vec<RawFd> {
         let [main, favourite] = self.udp.descriptors();
-        vec![main, favourite, self.queue_descriptor.as_fd().as_raw_fd()]
+        let queue = self.queue_descriptor.as_fd().as_raw_fd();
+        // A side that has conduits has no queue.
+        vec![main, favourite, self.conduits.as_ref().map_or(queue, |it| it.0.descriptor())]
     }
 }

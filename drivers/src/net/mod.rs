@@ -2,13 +2,16 @@
 //!
 //! Each lane keeps its own frames in order. The protocol restores the order between them.
 
+mod detour;
 mod link;
 mod netlink;
 mod port;
 mod vigil;
 
+pub use detour::Detour;
 pub use link::NetLink;
 pub use netlink::{Interface, Netlink, Route};
+pub(crate) use port::Map;
 pub use port::{Io, Options, Port, Reach, Way};
 
 use crate::reliable::Reliable;
@@ -30,6 +33,7 @@ pub const STREAM_FROM: usize = 4 << 10;
 const MOST_OVERTAKING_BYTES: usize = 4 << 20;
 /// What the receiver needs to keep a frame, beyond its bytes.
 const FRAME_KEEPING_BYTES: usize = 64;
+const MISMATCH: &str = "it differs from this rank in the driver or seal setting";
 
 #[derive(Debug, Default)]
 struct Peer {
@@ -39,6 +43,8 @@ struct Peer {
     overtaking: usize,
     mark: u32,
     host: Box<str>,
+    /// For each way, its gateways.
+    routes: Box<[Vec<String>]>,
 }
 
 /// The network transport.
@@ -49,6 +55,8 @@ pub struct Net {
     peers: Vec<Peer>,
     rank: Rank,
     own: NetCard,
+    /// Whether datagrams may come, which they do through conduits even where this side has only TCP.
+    reads_datagrams: bool,
     /// A peer for which a long message found no connection.
     wants_stream: Cell<Option<Rank>>,
     /// Whether the next poll starts with TCP, so that neither lane starves the other.
@@ -82,6 +90,7 @@ impl Net {
             )?,
             datagrams: Reliable::new(link, identity, ranks, limit),
             peers: (0..ranks).map(|_| Peer::default()).collect(),
+            reads_datagrams: own.has_datagrams,
             own,
             wants_stream: Cell::new(None),
             is_streams_turn: false,
@@ -102,16 +111,24 @@ impl Net {
         let has_datagrams = self.own.has_datagrams && card.has_datagrams;
         let has_streams = self.own.has_streams && card.has_streams;
         if card.sealed != self.own.sealed || !(has_datagrams || has_streams) {
-            return Err("it differs from this rank in the driver or seal setting".into());
+            return Err(MISMATCH.into());
         }
         let ways = self.datagrams.link_mut().meet(peer.rank, card, is_on_this_host)?;
         let is_sole_way = self.own.addresses.len() == 1 && card.addresses.len() == 1;
-        self.streams.meet(peer, ways.iter().map(|way| way.address).collect(), is_sole_way);
+        self.streams.meet(peer, ways.iter().map(|way| way.address).collect(), is_sole_way, false);
         self.datagrams.meet(peer);
         let host = card.host.as_str().into();
         self.peers[peer.rank.index()] =
             Peer { has_datagrams, has_streams, host, ..Peer::default() };
         Ok(())
+    }
+
+    /// Makes room for the peers up to `ranks`, which is more than there were.
+    pub(crate) fn grow(&mut self, ranks: usize) {
+        self.peers.resize_with(ranks, Peer::default);
+        self.streams.grow(ranks);
+        self.datagrams.grow(ranks);
+        self.datagrams.link_mut().grow(ranks);
     }
 
     pub(crate) fn is_for_neighbours(&self) -> bool {
@@ -150,11 +167,13 @@ impl Net {
         let way = link.way(peer).filter(|_| has_datagrams);
         let driver = match way {
             None => Driver::Tcp,
+            Some(_) if link.has_conduit_to(peer) => Driver::Tcp,
             Some(_) if link.bypasses_kernel(peer) => Driver::Xdp,
             Some(_) => Driver::Udp,
         };
         let mut report = self.datagrams.report(peer);
         (report.driver, report.address) = (driver, way.map(|way| way.address.ip()));
+        report.gateways = state.routes.get(link.way_index(peer)).cloned().unwrap_or_default();
         self.streams.add_to_report(peer, &mut report);
         report
     }
@@ -314,7 +333,7 @@ impl Transport for Net {
 
     #[inline]
     fn poll(&mut self, from: Option<Rank>, sink: &mut impl Sink) -> Option<(Rank, &[u8])> {
-        if !self.own.has_datagrams {
+        if !self.reads_datagrams {
             return self.streams.poll(from, sink);
         }
         if self.streams.is_idle() {
@@ -355,7 +374,8 @@ impl Transport for Net {
         self.exchange();
         let is_vigilant = !self.vigils.is_empty() || !self.is_settled();
         let round = is_vigilant.then(|| self.next_round.saturating_sub(crate::now()));
-        [datagrams, self.streams.arm(), round].into_iter().flatten().min()
+        let conduits = self.datagrams.link().patience();
+        [datagrams, self.streams.arm(), round, conduits].into_iter().flatten().min()
     }
 
     fn disarm(&mut self) {

@@ -27,8 +27,8 @@ pub enum Reach<'a> {
     Loopback,
     /// Those of the interfaces with these names, the preferred one first.
     Named(&'a [String]),
-    /// All but loopback.
-    Any,
+    /// All but loopback, and those with these names.
+    AllBut(&'a [String]),
 }
 
 /// Where the network lanes use io_uring.
@@ -88,11 +88,11 @@ pub struct Map {
 /// A port, held for both UDP and TCP.
 #[derive(Debug)]
 pub struct Port {
-    pub(super) map: Map,
-    pub(super) udp: OwnedFd,
-    pub(super) listener: OwnedFd,
-    pub(super) card: NetCard,
-    pub(super) io: Io,
+    pub(crate) map: Map,
+    pub(crate) udp: OwnedFd,
+    pub(crate) listener: OwnedFd,
+    pub(crate) card: NetCard,
+    pub(crate) io: Io,
 }
 
 fn bind(kind: SocketType, address: SocketAddr) -> rustix::io::Result<OwnedFd> {
@@ -129,8 +129,8 @@ fn offered(all: Vec<Interface>, reach: Reach<'_>) -> io::Result<Vec<Interface>> 
             all.iter().filter(|it| it.is_loopback).cloned().collect(),
             "no loopback interface".into(),
         ),
-        Reach::Any => (
-            all.iter().filter(|it| !it.is_loopback).cloned().collect(),
+        Reach::AllBut(names) => (
+            all.iter().filter(|it| !it.is_loopback && !names.contains(&it.name)).cloned().collect(),
             "no network interface".into(),
         ),
     };
@@ -142,7 +142,9 @@ fn offered(all: Vec<Interface>, reach: Reach<'_>) -> io::Result<Vec<Interface>> 
             )));
         }
         (Reach::Loopback, [loopback, ..]) => loopback.ips.truncate(1),
-        (Reach::Any, [_, _, ..]) => chosen.sort_by_cached_key(|it| std::cmp::Reverse(it.speed())),
+        (Reach::AllBut(_), [_, _, ..]) => {
+            chosen.sort_by_cached_key(|it| std::cmp::Reverse(it.speed()))
+        }
         _ => {}
     }
     Ok(chosen)

@@ -124,6 +124,10 @@ impl<L: Link> Reliable<L> {
         self.slots[peer.rank.index()] = Slot::Unused(peer.incarnation);
     }
 
+    pub(crate) fn grow(&mut self, ranks: usize) {
+        self.slots.resize_with(ranks, || Slot::Vacant);
+    }
+
     /// The link.
     pub fn link(&self) -> &L {
         &self.link

@@ -69,6 +69,8 @@ struct Call {
 struct Contact {
     incarnation: u64,
     addresses: Box<[SocketAddr]>,
+    /// The addresses are gateways'.
+    is_relayed: bool,
     calls_made: u64,
     replays: ReplayWindow,
 }
@@ -109,10 +111,18 @@ impl Door {
         })
     }
 
-    pub fn meet(&mut self, Party { rank, incarnation }: Party, addresses: Box<[SocketAddr]>) {
-        let contact =
-            Contact { incarnation, addresses, calls_made: 0, replays: ReplayWindow::default() };
-        self.contacts[rank.index()] = Some(Box::new(contact));
+    pub fn meet(&mut self, peer: Party, addresses: Box<[SocketAddr]>, is_relayed: bool) {
+        let (incarnation, replays) = (peer.incarnation, ReplayWindow::default());
+        let contact = Contact { incarnation, addresses, is_relayed, calls_made: 0, replays };
+        self.contacts[peer.rank.index()] = Some(Box::new(contact));
+    }
+
+    pub fn grow(&mut self, ranks: usize) {
+        self.contacts.resize_with(ranks, || None);
+    }
+
+    pub fn is_relayed(&self, peer: Rank) -> bool {
+        self.contacts[peer.index()].as_ref().is_some_and(|contact| contact.is_relayed)
     }
 
     pub fn forget(&mut self, peer: Rank, watcher: &Watcher) {

@@ -1,9 +1,10 @@
 //! The TCP transport: sealed parcels, striped over a connection for each way to a peer.
 
+pub(crate) mod conduit;
 mod door;
 mod flow;
 mod intake;
-mod socket;
+pub(crate) mod socket;
 mod tether;
 mod wire;
 
@@ -108,10 +109,27 @@ impl Tcp {
         })
     }
 
-    /// `is_sole_way` says that neither side could ever have a second way to the other.
-    pub(crate) fn meet(&mut self, peer: Party, addresses: Box<[SocketAddr]>, is_sole_way: bool) {
-        self.door.meet(peer, addresses);
+    /// `is_sole_way` says that neither side could ever have a second way to the other, and
+    /// `is_relayed` that the addresses are gateways'.
+    pub(crate) fn meet(
+        &mut self,
+        peer: Party,
+        addresses: Box<[SocketAddr]>,
+        is_sole_way: bool,
+        is_relayed: bool,
+    ) {
+        self.door.meet(peer, addresses, is_relayed);
         self.has_sole_way[peer.rank.index()] = is_sole_way;
+    }
+
+    pub(crate) fn identity(&self) -> &Identity {
+        &self.door.identity
+    }
+
+    pub(crate) fn grow(&mut self, ranks: usize) {
+        self.door.grow(ranks);
+        self.flows.resize_with(ranks, || None);
+        self.has_sole_way.resize(ranks, false);
     }
 
     /// Connections that were turned away: not from this job, replayed, or too slow to say.
@@ -163,7 +181,10 @@ impl Tcp {
     /// Keeps up tethers to `peer`, and with `ping` asks for an echo.
     pub(crate) fn tether(&mut self, peer: Rank, ping: bool) {
         let Some((_, ways)) = self.door.contact(peer) else { return };
-        let tethers = self.tethers.entry(peer).or_insert_with(|| Tethers::new(ways));
+        let tethers = self
+            .tethers
+            .entry(peer)
+            .or_insert_with(|| Tethers::new(ways, self.door.is_relayed(peer)));
         tethers.keep_up(peer, ping, &mut self.door, &self.watcher);
         self.take_outcomes();
     }
@@ -275,7 +296,10 @@ impl Tcp {
         while let Some((Errand { peer, purpose, way }, result)) = self.door.outcomes.pop() {
             let Some((_, ways)) = self.door.contact(peer) else { continue };
             if purpose == FOR_TETHER {
-                let tethers = self.tethers.entry(peer).or_insert_with(|| Tethers::new(ways));
+                let tethers = self
+                    .tethers
+                    .entry(peer)
+                    .or_insert_with(|| Tethers::new(ways, self.door.is_relayed(peer)));
                 match (result, way) {
                     (Ok(socket), _) => tethers.on_open(peer, way, socket, &self.watcher),
                     (Err(failure), Some(way)) => tethers.on_failure(way, failure, &self.watcher),

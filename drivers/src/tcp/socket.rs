@@ -152,9 +152,14 @@ impl Watcher {
         let _ = epoll::modify(&self.0, socket, data(socket, role), interest(role, wants_room));
     }
 
+    pub fn remove(&self, socket: &OwnedFd) {
+        // It fails only for a socket that is not in the set.
+        let _ = epoll::delete(&self.0, socket);
+    }
+
     /// Ends a connection, though a forked child may hold it too.
     pub fn close(&self, socket: &OwnedFd) {
-        let _ = epoll::delete(&self.0, socket);
+        self.remove(socket);
         let _ = net::shutdown(socket, net::Shutdown::Both);
     }
 

@@ -2,13 +2,15 @@
 //!
 //! The peer's kernel answers their keepalives even while the rank is stopped, and closes them when
 //! it ends. They carry no data, so a full window never slows the keepalives down.
+//! Through gateways, each hop has keepalives of its own, and a gateway ends a tether whose next hop
+//! has gone silent.
 
 use super::door::{Door, Failure, Redial};
 use super::socket::{self, Role, Watcher};
 use crate::Nanos;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use unisono_uapi::Rank;
-use unisono_uapi::stream::{FOR_TETHER, PING, VACANT};
+use unisono_uapi::stream::{FOR_TETHER, PING, THROUGH, VACANT};
 
 /// A tether this silent is replaced, as the kernel would back off for ever longer.
 const STALE: Nanos = 2_000_000_000;
@@ -49,6 +51,8 @@ pub struct TetherState {
 struct Line {
     socket: Option<OwnedFd>,
     has_held: bool,
+    /// Only a gateway is known to have accepted it.
+    is_halfway: bool,
     is_vacant: bool,
     is_exhausted: bool,
     awaits_echo: bool,
@@ -62,12 +66,13 @@ pub struct Tethers {
     redial: Redial,
     accepted: Vec<OwnedFd>,
     has_echoed: bool,
+    is_relayed: bool,
 }
 
 impl Tethers {
-    pub fn new(ways: usize) -> Self {
-        let lines = (0..ways).map(|_| Line::default()).collect();
-        Self { lines, redial: Redial::new(ways), accepted: Vec::new(), has_echoed: false }
+    pub fn new(ways: usize, is_relayed: bool) -> Self {
+        let (lines, redial) = ((0..ways).map(|_| Line::default()).collect(), Redial::new(ways));
+        Self { lines, redial, accepted: Vec::new(), has_echoed: false, is_relayed }
     }
 
     /// Dials the ways that hold no tether, and with `ping` asks for an echo on the others.
@@ -92,7 +97,9 @@ impl Tethers {
         let _ = socket::keep_alive(&socket);
         match way {
             Some(way) => {
-                self.lines[way] = Line { socket: Some(socket), has_held: true, ..Line::default() }
+                let (socket, is_halfway) = (Some(socket), self.is_relayed);
+                self.lines[way] =
+                    Line { socket, has_held: !is_halfway, is_halfway, ..Line::default() }
             }
             None => self.accepted.push(socket),
         }
@@ -103,8 +110,9 @@ impl Tethers {
 
     pub fn on_failure(&mut self, way: usize, failure: Failure, watcher: &Watcher) {
         let line = &mut self.lines[way];
-        line.socket.take().inspect(|socket| watcher.close(socket));
-        line.is_vacant = failure == Failure::Vacant;
+        let was_open = line.socket.take().inspect(|socket| watcher.close(socket)).is_some();
+        // A gateway that refuses the call says nothing of the peer.
+        line.is_vacant = failure == Failure::Vacant && (was_open || !self.is_relayed);
         line.is_exhausted = matches!(failure, Failure::Exhausted(_));
         let is_spare = self.lines.iter().any(|line| line.socket.is_some());
         self.redial.release(way, if is_spare { LONGEST_SPARE_PAUSE } else { LONGEST_PAUSE });
@@ -128,22 +136,31 @@ impl Tethers {
             match line.socket.as_ref().map(|socket| socket::recv(socket, &mut bytes)) {
                 Some(Ok(0)) => {}
                 // Another endpoint has the port. If this line ever led to ours, it has gone.
-                Some(Ok(_)) if bytes[0] == VACANT => {
+                Some(Ok(len)) if bytes[..len].contains(&VACANT) => {
                     line.has_held = false;
                     self.on_failure(way, Failure::Vacant, watcher);
                 }
-                Some(Ok(_)) => (line.awaits_echo, self.has_echoed) = (false, true),
+                Some(Ok(len)) => {
+                    line.is_halfway &= !bytes[..len].contains(&THROUGH);
+                    let has_echoed = bytes[..len].contains(&PING);
+                    line.awaits_echo &= !has_echoed;
+                    self.has_echoed |= has_echoed;
+                }
                 _ => {
+                    // A gateway that cannot go on ends every call, and must not be called without pause.
+                    let had_held = !line.is_halfway;
                     self.on_failure(way, Failure::Other, watcher);
-                    self.redial.hurry();
+                    if had_held {
+                        self.redial.hurry();
+                    }
                 }
             }
         }
     }
 
     pub fn state(&mut self) -> TetherState {
-        let silence =
-            self.lines.iter().filter_map(|line| line.socket.as_ref()).map(socket::silence).min();
+        let holding = self.lines.iter().filter(|line| !line.is_halfway);
+        let silence = holding.filter_map(|line| line.socket.as_ref()).map(socket::silence).min();
         let holding = match silence {
             Some(silence) => Holding::Held { silence },
             None if self.lines.iter().any(|line| line.has_held && line.is_vacant) => {

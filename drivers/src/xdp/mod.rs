@@ -79,6 +79,10 @@ impl Queue {
         })
     }
 
+    pub fn grow(&mut self, ranks: usize) {
+        self.paths.resize(ranks, UNRESOLVED);
+    }
+
     pub fn terms(&self) -> &QueueTerms {
         &self.terms
     }

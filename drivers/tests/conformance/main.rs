@@ -263,7 +263,7 @@ enum Lane {
 
 fn port_options(is_apart: bool, lane: Lane, io: Io, is_sealed: bool) -> Options<'static> {
     Options {
-        reach: if is_apart { Reach::Any } else { Reach::Loopback },
+        reach: if is_apart { Reach::AllBut(&[]) } else { Reach::Loopback },
         ports: None,
         has_datagrams: lane != Lane::Tcp,
         has_streams: lane == Lane::Tcp,

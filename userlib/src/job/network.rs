@@ -33,7 +33,7 @@ pub fn open_port(company: Company, has_rdma: bool, settings: &Settings) -> Resul
         }
         (_, true, false) if is_for_neighbours => Reach::Loopback,
         (_, _, false) => return Ok(None),
-        _ if settings.interfaces.is_empty() => Reach::Any,
+        _ if settings.interfaces.is_empty() => Reach::AllBut(&[]),
         _ => Reach::Named(&settings.interfaces),
     };
     let has_daemon = settings.daemon.as_ref().is_some_and(|socket| socket.exists());
