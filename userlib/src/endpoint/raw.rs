@@ -44,7 +44,7 @@ pub struct Raw<'a>(&'a Endpoint);
 
 /// What a [`Raw::wait_for`] may ask about.
 #[derive(Debug)]
-pub struct Watch<'a>(&'a mut Engine<Lanes>);
+pub struct Watch<'a>(pub(crate) &'a mut Engine<Lanes>);
 
 impl Endpoint {
     /// The interface on raw memory.
