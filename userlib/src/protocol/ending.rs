@@ -152,7 +152,7 @@ impl Core {
         gone.or((is_final && self.only_self_can_send(pattern)).then_some(Error::Deadlock))
     }
 
-    fn only_self_can_send(&self, pattern: Pattern) -> bool {
+    pub(crate) fn only_self_can_send(&self, pattern: Pattern) -> bool {
         let is_alone = self.others_alive == 0 && (!self.is_open || self.size == 1);
         !self.peers[self.rank.index()].is_busy
             && pattern.source().map_or(is_alone, |rank| rank == self.rank)
@@ -192,6 +192,7 @@ impl Core {
     }
 
     pub(super) fn peer_gone(&mut self, rank: Rank, cause: Gone) {
+        self.interests.upheavals += 1;
         let peer = &mut self.peers[rank.index()];
         let is_rank = rank.0 < self.size;
         let is_new_failure =

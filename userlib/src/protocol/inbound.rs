@@ -161,7 +161,11 @@ impl Core {
             None if self.closing.refuses(key.context) || self.is_spent(key) => {
                 self.discard(Claimed { key, waiting })
             }
-            None => self.unexpected.push(key, waiting),
+            None if self.is_undeliverable(key) => self.turn_away(Claimed { key, waiting }),
+            None => {
+                self.unexpected.push(key, waiting);
+                self.interests.on_arrival(key);
+            }
         }
         require(is_within_credit, "it sent more than its credit")
     }

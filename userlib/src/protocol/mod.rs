@@ -4,11 +4,14 @@
 //! `outbound` turns state into frames. `ending` has every way to stop short of success.
 
 mod bulk;
+mod early;
 mod ending;
 mod inbound;
+mod interests;
 mod layout;
 mod loans;
 mod notes;
+mod office;
 mod op;
 mod outbound;
 mod peer;
@@ -22,7 +25,9 @@ mod tests;
 mod waiting;
 mod watch;
 
+pub use early::{Payload, Ripeness};
 pub use ending::Closing;
+pub use interests::{Interest, Listing, Sleeper};
 pub use layout::Layout;
 pub use op::{Mode, OpId, Region, copy};
 pub use receive::Caught;
@@ -73,6 +78,9 @@ pub struct Core {
     /// Matched messages to be read straight from the sender's memory.
     pulls: VecDeque<bulk::Pull>,
     chooser: bulk::Chooser,
+    fetches: HashMap<OpId, early::Fetch>,
+    pub(crate) interests: interests::Interests,
+    pub(crate) office: Box<office::Office>,
     /// Operations that wait only for their buffers, which the transport has yet to be asked for.
     recalls: Vec<OpId>,
     pub heap: Heap,
@@ -140,6 +148,9 @@ impl<T: Transport> Engine<T> {
             bodies: Bodies::default(),
             pulls: VecDeque::new(),
             chooser: bulk::Chooser::new(bulk),
+            fetches: HashMap::default(),
+            interests: Default::default(),
+            office: Box::default(),
             recalls: Vec::new(),
             heap: Heap::default(),
             orphans: HashMap::default(),

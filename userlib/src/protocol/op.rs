@@ -129,6 +129,8 @@ pub enum Mode {
     Blocking,
     /// As `Blocking`, and the receiver is never shown the buffer, so that it can be taken back.
     Withdrawable,
+    /// As `Standard`, and the receiver is never shown the buffer, so that it can be moved.
+    Unshown,
     /// When a receive has matched it.
     Synchronous,
 }
@@ -193,6 +195,8 @@ pub struct Op {
     pub scope: u32,
     /// Nobody will collect it.
     pub is_orphan: bool,
+    /// It is a fetch, or a future has waited for it.
+    pub is_watched: bool,
     /// It hands over a library buffer, which is in [`Core::blocks`] until it has left.
     pub is_handover: bool,
     /// The device may reach its buffer.
@@ -213,6 +217,7 @@ impl Op {
             mode,
             scope: 0,
             is_orphan: false,
+            is_watched: false,
             is_handover: false,
             is_lent: false,
         }
@@ -245,9 +250,13 @@ impl Core {
         if op.mode.is_some() {
             self.peers[op.key.peer.index()].open_sends -= 1;
         }
+        let is_watched = op.is_watched;
         if op.is_orphan {
             self.release(id);
             self.orphans.remove(&id);
+        }
+        if is_watched {
+            self.on_watched_end(id, outcome);
         }
     }
 

@@ -243,8 +243,8 @@ impl<T: Transport> Engine<T> {
             let load = unsafe { op.loader(0) };
             return self.emit_short(key, len, load).then_some(State::Done(Outcome::Success));
         }
-        let may_show =
-            op.layout.is_none() && !is_short && mode != Mode::Withdrawable && !is_buffered_anyway;
+        let is_hidden = matches!(mode, Mode::Withdrawable | Mode::Unshown) || is_buffered_anyway;
+        let may_show = op.layout.is_none() && !is_short && !is_hidden;
         let in_library = (may_show && shares_memory)
             .then(|| self.core.heap.locate(region.start.addr(), len))
             .flatten();

@@ -244,6 +244,7 @@ impl Core {
                 unsafe { self.op(id).store(0, std::slice::from_raw_parts(block.start(), len)) };
             }
             Some(Body::Former(payload)) => return self.deliver_former(id, payload),
+            Some(Body::Early(early)) => return self.inherit(id, early),
             _ if is_gone => return self.finish(id, Outcome::PeerGone),
             Some(Body::Located(location)) => {
                 self.op(id).state = State::Pulling;

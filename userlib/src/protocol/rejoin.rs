@@ -27,6 +27,7 @@ impl<T: Transport> Engine<T> {
     /// holder must have [left](Self::peer_left).
     pub fn peer_came(&mut self, rank: Rank, max_unmatched: u32) {
         let core = &mut self.core;
+        core.interests.upheavals += 1;
         let short_limit = self.transport.best_frame(rank, 0) - PAYLOAD_OFFSET;
         let peer = &mut core.peers[rank.index()];
         if peer.gone.is_none() {
@@ -107,7 +108,7 @@ impl Core {
     fn disown(&mut self, waiting: Waiting) -> Waiting {
         let payload = match self.bodies.table.try_remove(waiting.body as usize) {
             Some(Body::Former(payload)) => payload,
-            Some(Body::Located(_)) | None => None,
+            Some(Body::Located(_) | Body::Early(_)) | None => None,
             Some(whole) => Some(Box::new(whole)),
         };
         Waiting { handle: NO_HANDLE, body: self.bodies.insert(Body::Former(payload)), ..waiting }

@@ -40,9 +40,10 @@ pub enum Body {
     Staged(AlignedBytes),
     Handed(Block),
     Located(Location),
-    /// The sender's rank has passed to another process, which is owed nothing for this message.
-    /// Holds the payload, if all of it had come.
+    /// The sender is owed nothing for this message: its rank has passed to another process, or the
+    /// payload was fetched early. Holds the payload, if all of it had come.
     Former(Option<Box<Body>>),
+    Early(super::early::Early),
 }
 
 /// The bodies of waiting messages.
