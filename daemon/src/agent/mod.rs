@@ -8,7 +8,7 @@ mod streams;
 mod topology;
 mod uplink;
 
-pub use process::descriptors_for;
+pub use process::{descriptors_for, signal_group, tie};
 
 use crate::channel::{Reader, Writer};
 use anyhow::{Context, Result, bail};

@@ -51,7 +51,6 @@ fn find_program(name: &OsString) -> OsString {
 
 pub fn start(orders: &Orders, agent: u64, rank: Rank, cpus: &[usize]) -> io::Result<Started> {
     let (program, arguments) = orders.command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
-    let (watched, lifeline) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
     let mut command = Command::new(find_program(program));
     command
         .args(arguments)
@@ -61,16 +60,23 @@ pub fn start(orders: &Orders, agent: u64, rank: Rank, cpus: &[usize]) -> io::Res
         .env(SIZE_VARIABLE, orders.plan.host_of.len().to_string())
         .stdin(if rank == Rank(0) { Stdio::piped() } else { Stdio::null() })
         .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .process_group(0);
+        .stderr(Stdio::piped());
     if Path::new(&orders.directory).is_dir() {
         command.current_dir(&orders.directory);
     }
+    let lifeline = tie(&mut command, cpus)?;
+    Ok(Started { child: command.spawn()?, lifeline })
+}
+
+/// Makes `command` start on `cpus`, if any are given, in a process group that the kernel kills
+/// when the returned lifeline closes.
+pub fn tie(command: &mut Command, cpus: &[usize]) -> io::Result<OwnedFd> {
+    let (watched, lifeline) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
     let mut pin = CpuSet::new();
     cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| pin.set(cpu));
-    let watched_fd = watched.as_raw_fd();
     let in_child = move || {
-        // SAFETY: plain system calls on a descriptor that stays open until `spawn` returns.
+        let watched_fd = watched.as_raw_fd();
+        // SAFETY: plain system calls on a descriptor that this closure owns.
         let is_tied = unsafe {
             for signal in crate::run::FORWARDED_SIGNALS {
                 libc::signal(signal, libc::SIG_DFL);
@@ -91,8 +97,8 @@ pub fn start(orders: &Orders, agent: u64, rank: Rank, cpus: &[usize]) -> io::Res
         Ok(())
     };
     // SAFETY: the closure makes system calls only.
-    let child = unsafe { command.pre_exec(in_child) }.spawn()?;
-    Ok(Started { child, lifeline })
+    unsafe { command.process_group(0).pre_exec(in_child) };
+    Ok(lifeline)
 }
 
 /// Why a rank did not start, with the status that a shell would give.

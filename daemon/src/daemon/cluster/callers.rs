@@ -17,10 +17,10 @@ const MOST_STRANGERS: usize = 512;
 
 /// Counts unproven callers by the references to each address's token.
 #[derive(Default)]
-struct Strangers(HashMap<IpAddr, Arc<()>>);
+pub struct Strangers(HashMap<IpAddr, Arc<()>>);
 
 impl Strangers {
-    fn admit(&mut self, address: IpAddr) -> Option<Arc<()>> {
+    pub fn admit(&mut self, address: IpAddr) -> Option<Arc<()>> {
         let count = |token: &Arc<()>| Arc::strong_count(token) - 1;
         self.0.retain(|_, token| count(token) > 0);
         let total: usize = self.0.values().map(count).sum();

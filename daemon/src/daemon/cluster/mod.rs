@@ -1,6 +1,6 @@
 //! Daemons as a cluster. They trade membership, seats and status, and never a rank's message.
 
-mod callers;
+pub mod callers;
 mod link;
 mod members;
 pub mod wire;
@@ -24,7 +24,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use unisono_uapi::cluster::{Answer, JobName, NodeId, Question, Seat};
 use unisono_uapi::status::{Health, NodeStatus};
 
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(2);
+pub const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(2);
 /// How long another daemon has to answer a question.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
 /// A connection is dialled afresh once data has gone unacknowledged for this long.
@@ -41,7 +41,7 @@ pub struct Cluster {
     members: Mutex<Members>,
 }
 
-fn tune(stream: TcpStream) -> io::Result<TcpStream> {
+pub fn tune(stream: TcpStream) -> io::Result<TcpStream> {
     stream.set_nodelay(true)?;
     sockopt::set_tcp_user_timeout(&stream, SILENCE_MS)?;
     Ok(stream)
