@@ -1,7 +1,7 @@
 //! `unisono status`: asks the daemon and this user's agents, and shows what they say.
 
 pub mod metrics;
-mod table;
+pub mod table;
 
 use crate::node;
 use anyhow::{Context, Result, bail};

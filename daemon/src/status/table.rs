@@ -8,7 +8,7 @@ use unisono_uapi::status::{
     Activity, GroupReport, Health, Operation, Paths, Presence, Report, Stage,
 };
 
-fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     table.load_style(comfy_table::presets::NOTHING).set_header(header);
     table.add_rows(rows.map(|row| row.map(|cell| printable(&cell))));
