@@ -222,6 +222,8 @@ coded! {
         Takeover,
         /// A [`Motion`] to go on without the members that are gone.
         Shrink,
+        /// For or from the name service, in a job with no agent. It is about no group.
+        Names,
     }
 }
 

@@ -59,6 +59,12 @@ impl<T: Copy> List<T> {
         (next != NONE).then_some(next)
     }
 
+    /// The entry before `slot`, where [`NONE`] stands after the last.
+    pub fn before(&self, slot: Slot) -> Option<Slot> {
+        let previous = if slot == NONE { self.last } else { self[slot].previous };
+        (previous != NONE).then_some(previous)
+    }
+
     #[inline]
     pub fn push(&mut self, key: Key, value: T) -> Slot {
         let node = Node { key, value, previous: self.last, next: NONE };

@@ -48,6 +48,11 @@ impl<T: Copy> Unexpected<T> {
         self.list.after(NONE)
     }
 
+    /// All messages, the newest first.
+    pub fn newest_first(&self) -> impl Iterator<Item = Slot> {
+        std::iter::successors(self.list.before(NONE), |&slot| self.list.before(slot))
+    }
+
     /// The oldest message that `pattern` accepts.
     #[inline]
     pub fn find(&mut self, pattern: Pattern) -> Option<Slot> {

@@ -90,6 +90,8 @@ pub struct Core {
     blocks: HashMap<OpId, Block>,
     /// For each open scope, innermost last, its operations not yet collected.
     scopes: Vec<usize>,
+    /// The messages that the program has matched, and not yet received.
+    held_messages: usize,
     /// Peers found gone that the transport has yet to be told of.
     to_forget: Vec<Rank>,
     /// The first peer that an error has named, for the launcher.
@@ -156,6 +158,7 @@ impl<T: Transport> Engine<T> {
             orphans: HashMap::default(),
             blocks: HashMap::default(),
             scopes: Vec::new(),
+            held_messages: 0,
             to_forget: Vec::new(),
             blamed: Cell::new(None),
             untold_failure: None,

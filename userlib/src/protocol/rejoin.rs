@@ -93,11 +93,13 @@ impl Core {
     /// Takes the message at `slot` out of the queue, for as long as the program likes.
     pub fn hold(&mut self, slot: Slot) -> Held {
         let message = self.claim(slot);
+        self.held_messages += 1;
         Held { holder: self.peers[message.key.peer.index()].holders, message }
     }
 
     /// A held message, fit to be received or discarded now.
     pub fn redeem(&mut self, Held { mut message, holder }: Held) -> Claimed {
+        self.held_messages -= 1;
         if holder != self.peers[message.key.peer.index()].holders {
             message.waiting = self.disown(message.waiting);
         }
