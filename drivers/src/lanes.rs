@@ -4,9 +4,9 @@ use crate::net::Net;
 use crate::seal::Party;
 use crate::shm::{Segment, Shm};
 use crate::verbs::Verbs;
-use crate::{Flush, Lent, Nanos, Refusal, Sink, Transport};
+use crate::{Direction, Flush, Lent, Nanos, Refusal, Sink, Transport};
 use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::task::Poll;
 use unisono_uapi::Rank;
 use unisono_uapi::control::Card;
@@ -235,6 +235,16 @@ impl Transport for Lanes {
         on_lane!(self, peer, [&mut] lane => lane.share(peer, segment))
     }
 
+    fn pass(
+        &mut self,
+        peer: Rank,
+        id: u64,
+        file: BorrowedFd<'_>,
+        len: usize,
+    ) -> Result<(), Refusal> {
+        on_lane!(self, peer, [&mut] lane => lane.pass(peer, id, file, len))
+    }
+
     fn read(&mut self, peer: Rank, address: u64, into: &mut [u8]) -> io::Result<()> {
         on_lane!(self, peer, [&mut] lane => lane.read(peer, address, into))
     }
@@ -255,5 +265,33 @@ impl Transport for Lanes {
 
     fn recall(&mut self, loan: u32) {
         on_far!([&mut self.far] far => far.recall(loan), else ());
+    }
+
+    #[inline]
+    fn reaches_memory(&self, peer: Rank) -> bool {
+        on_lane!(self, peer, [&] lane => lane.reaches_memory(peer))
+    }
+
+    unsafe fn open_up(&mut self, peer: Rank, id: u64, memory: Lent<'_>) -> Option<Location> {
+        // SAFETY: the caller's promise.
+        unsafe { on_lane!(self, peer, [&mut] lane => lane.open_up(peer, id, memory)) }
+    }
+
+    fn close_up(&mut self, id: u64) {
+        on_far!([&mut self.far] far => far.close_up(id), else ());
+    }
+
+    unsafe fn reach(
+        &mut self,
+        peer: Rank,
+        loan: u32,
+        there: Location,
+        here: Lent<'_>,
+        direction: Direction,
+    ) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe {
+            on_lane!(self, peer, [&mut] lane => lane.reach(peer, loan, there, here, direction))
+        }
     }
 }

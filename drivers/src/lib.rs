@@ -28,7 +28,7 @@ pub mod xdp;
 
 pub use bytes::AlignedBytes;
 pub use link::Link;
-pub use transport::{Flush, Lent, Loss, Refusal, Sink, Transport};
+pub use transport::{Direction, Flush, Lent, Loss, Refusal, Sink, Transport};
 
 /// A time or a span, in nanoseconds.
 pub type Nanos = u64;

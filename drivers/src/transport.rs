@@ -1,9 +1,10 @@
 //! The contract between the messaging core and a device.
 
 use crate::Nanos;
+use crate::memory::Mapping;
 use crate::shm::Segment;
 use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::task::Poll;
 use unisono_uapi::Rank;
@@ -47,6 +48,15 @@ pub struct Lent<'a> {
     pub segment: Option<&'a Arc<Segment>>,
 }
 
+/// Which way a device moves bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the peer's memory.
+    Read,
+    /// To it.
+    Write,
+}
+
 /// Takes what a transport yields apart from a poll's frame.
 pub trait Sink {
     /// A frame that was still waiting when a peer was lost or forgotten, or that a chore found.
@@ -55,7 +65,10 @@ pub trait Sink {
     /// A segment that a peer has shared, before any frame sent after the sharing.
     fn segment(&mut self, _segment: Segment) {}
 
-    /// The device has let go of the memory of `loan`. `is_fetched` says that it holds the payload.
+    /// A file that a peer has [passed](Transport::pass), before any frame sent after it.
+    fn file(&mut self, _id: u64, _mapping: Mapping) {}
+
+    /// The device has let go of the memory of `loan`. `is_fetched` says that all bytes have moved.
     fn returned(&mut self, _loan: u32, _is_fetched: bool) {}
 
     /// `peer` is lost. All its frames have been yielded, and all its loans returned.
@@ -127,7 +140,7 @@ pub trait Transport {
     }
 
     /// Lends the next frame, aligned to 8 bytes, until the next call. With `from` it is free to
-    /// look at that peer alone. Only segments and returned loans go to `sink`.
+    /// look at that peer alone. Only segments, files and returned loans go to `sink`.
     fn poll(&mut self, from: Option<Rank>, sink: &mut impl Sink) -> Option<(Rank, &[u8])>;
 
     /// Does what is too slow for every poll: new contacts, lost peers, timers. Call it every few
@@ -163,6 +176,17 @@ pub trait Transport {
 
     /// Passes `segment` to `peer`, unless that was done before.
     fn share(&mut self, _peer: Rank, _segment: &Segment) -> Result<(), Refusal> {
+        Err(Refusal::Dead)
+    }
+
+    /// Has `peer` map the first `len` bytes of a sealed memfd. Neither side keeps note of it.
+    fn pass(
+        &mut self,
+        _peer: Rank,
+        _id: u64,
+        _file: BorrowedFd<'_>,
+        _len: usize,
+    ) -> Result<(), Refusal> {
         Err(Refusal::Dead)
     }
 
@@ -203,4 +227,37 @@ pub trait Transport {
 
     /// Has a loan returned as soon as the device can let go.
     fn recall(&mut self, _loan: u32) {}
+
+    /// Whether a device can [`reach`](Self::reach) into `peer`'s memory.
+    fn reaches_memory(&self, _peer: Rank) -> bool {
+        false
+    }
+
+    /// Opens `memory` for `peer` to [`reach`](Self::reach) into, as the segment `id`, if it can.
+    ///
+    /// # Safety
+    /// The device may write to those pages until [`close_up`](Self::close_up), or the transport's
+    /// drop. An id must always stand for the same memory.
+    unsafe fn open_up(&mut self, _peer: Rank, _id: u64, _memory: Lent<'_>) -> Option<Location> {
+        None
+    }
+
+    /// Closes the segment `id` to all peers. One that still reaches into it is lost.
+    fn close_up(&mut self, _id: u64) {}
+
+    /// Like [`fetch`](Self::fetch) in either direction, for memory that `peer` has opened up. Those
+    /// to one peer start in order.
+    ///
+    /// # Safety
+    /// As for [`fetch`](Self::fetch). For a write, `here` need only be readable.
+    unsafe fn reach(
+        &mut self,
+        _peer: Rank,
+        _loan: u32,
+        _there: Location,
+        _here: Lent<'_>,
+        _direction: Direction,
+    ) -> bool {
+        false
+    }
 }

@@ -42,6 +42,8 @@ pub enum Kind {
     Handover,
     /// An [`Offer`] that the sender wants back, if it is still unmatched.
     Retract,
+    /// A request or an answer about a shared [segment](crate::segment).
+    Segment,
     /// A [`Reply`] to `Announce`: send the payload to `value`, the receiver's handle.
     Grant,
     /// A [`Chunk`] of a granted message.
@@ -64,7 +66,7 @@ impl Kind {
     /// Whether frames of this kind carry a sequence number.
     #[inline]
     pub fn is_sequenced(self) -> bool {
-        self as u8 <= Kind::Retract as u8
+        self as u8 <= Kind::Segment as u8
     }
 }
 

@@ -57,6 +57,8 @@ pub const SEGMENT_ALIGN: usize = 64 << 10;
 pub const LETTER_RING: u8 = 1;
 /// [`Letter::kind`]: a segment of library buffers.
 pub const LETTER_SEGMENT: u8 = 2;
+/// [`Letter::kind`]: the file of a shared [segment](crate::segment).
+pub const LETTER_FILE: u8 = 3;
 
 /// A packet on the Unix socket between two ranks that passes a memfd. A one-byte packet is the
 /// doorbell.
@@ -65,16 +67,16 @@ pub const LETTER_SEGMENT: u8 = 2;
 pub struct Letter {
     /// [`WIRE_VERSION`](crate::WIRE_VERSION).
     pub version: u8,
-    /// [`LETTER_RING`] or [`LETTER_SEGMENT`].
+    /// [`LETTER_RING`], [`LETTER_SEGMENT`] or [`LETTER_FILE`].
     pub kind: u8,
     /// The sender's rank.
     pub rank: U32,
     /// The sender's incarnation.
     pub incarnation: U64,
-    /// The job's id for a ring; the segment's id for a segment.
+    /// The job's id for a ring; else the segment's.
     pub id: U64,
     /// The number of cells or blocks.
     pub count: U32,
-    /// The size of the data area or of one block.
+    /// The size of the data area, of one block, or of the file.
     pub bytes: U64,
 }

@@ -145,8 +145,10 @@ pub struct RdmaCounters {
     pub inline: u64,
     /// Those that wrote a packet into a ring.
     pub ring_writes: u64,
-    /// Payload read straight from peers' buffers.
+    /// Payload read straight from peers' buffers and segments.
     pub bytes_read: u64,
+    /// Payload written straight into peers' segments.
+    pub bytes_written: u64,
     /// Memory regions registered, after start-up.
     pub registrations: u64,
     /// Rails that have failed.

@@ -444,3 +444,43 @@ fn between_hosts_verbs_is_chosen_only_on_a_trusted_fabric_that_reaches_the_peer(
     assert!(moved.out.contains("0: shm udp"), "{moved:?}");
     apart("--driver verbs").expect(1, "no RDMA port reaches it: rxe");
 }
+
+#[test]
+#[ignore = "needs RDMA: scripts/test-verbs runs it"]
+fn a_segment_is_read_and_written_by_the_device_until_it_is_dropped() {
+    use unisono::segment::{Fault, Path};
+    as_rank(|endpoint| {
+        let is_owner = endpoint.rank() == Rank(0);
+        let path = crate::segments::share_a_segment(endpoint, 20, LONG)?;
+        assert_eq!(path, if is_owner { Path::Direct } else { Path::Rdma });
+        let counters = endpoint.net_counters().rdma;
+        assert!(
+            is_owner
+                || counters.bytes_written > LONG as u64 && counters.bytes_read > 3 * LONG as u64
+        );
+
+        let (world, segments) = (endpoint.world(), endpoint.world().segments(16)?);
+        let mut number = [0u64];
+        while !is_owner && segments[0].path() != Path::Rdma {
+            segments[0].get(0, &mut number)?;
+        }
+        // Short puts are copied, and wait for nothing.
+        (0..200u64).try_for_each(|round| segments[0].put(0, &[round]))?;
+        segments[0].get(0, &mut number)?;
+        world.barrier()?;
+        assert_eq!(segments[0].load::<u64>(0)?, 199);
+        world.barrier()?;
+        if is_owner {
+            drop(segments);
+        } else {
+            // Accesses that cross the news must not fail the queue pair.
+            let mut accesses = std::iter::repeat_with(|| segments[0].get(0, &mut number));
+            let error = accesses.find_map(Result::err).unwrap();
+            assert!(matches!(error, Error::Segment(fault) if *fault == Fault::Closed(Rank(0))));
+        }
+        world.barrier()?;
+        assert_eq!(endpoint.net_counters().rdma.rails_failed, 0);
+        Ok(())
+    });
+    Job::of_this_test(&format!("-n 3 {VERBS}")).succeed();
+}

@@ -10,8 +10,8 @@ use rustix::io::Errno;
 use rustix::net::SocketType;
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
-use unisono_uapi::shm::{LETTER_RING, LETTER_SEGMENT, Letter};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use unisono_uapi::shm::{LETTER_FILE, LETTER_RING, LETTER_SEGMENT, Letter};
 use unisono_uapi::{Rank, WIRE_VERSION};
 
 const NO_DESCRIPTOR: &str = "this process has no file descriptor left: raise `ulimit -n`";
@@ -66,7 +66,7 @@ pub fn unwatch(set: &OwnedFd, socket: &OwnedFd) {
 }
 
 impl Shm {
-    fn letter(&self, kind: u8, id: u64, count: u32, bytes: u64) -> Letter {
+    pub(super) fn letter(&self, kind: u8, id: u64, count: u32, bytes: u64) -> Letter {
         let (rank, version) = (self.rank.0.into(), WIRE_VERSION);
         Letter {
             version,
@@ -134,16 +134,27 @@ impl Shm {
             segment.blocks(),
             segment.block_bytes() as u64,
         );
+        self.send_file(peer, letter, segment.file())?;
+        self.outbound(peer)?.shared_segments.insert(segment.id());
+        Ok(())
+    }
+
+    /// The mark in the ring has the peer read the letter before any later frame.
+    pub(super) fn send_file(
+        &mut self,
+        peer: Rank,
+        letter: Letter,
+        file: BorrowedFd<'_>,
+    ) -> Result<(), Refusal> {
         let outbound = self.outbound(peer)?;
         if !outbound.ring.has_cell() {
             outbound.is_blocked = true;
             return Err(Refusal::Full);
         }
-        if let Err(errno) = socket::send_letter(&outbound.socket, &letter, segment.file()) {
+        if let Err(errno) = socket::send_letter(&outbound.socket, &letter, file) {
             return Err(self.refusal(peer, errno.into()));
         }
         outbound.ring.push_mark();
-        outbound.shared_segments.insert(segment.id());
         Ok(())
     }
 
@@ -271,6 +282,12 @@ impl Shm {
                     match Segment::adopt(id, blocks, bytes, file).doing("mapping its buffers") {
                         Ok(segment) => sink.segment(segment),
                         Err(error) => self.break_off(peer, error),
+                    }
+                }
+                Mail::Letter(letter, file) if letter.kind == LETTER_FILE => {
+                    // Without the mapping, the segment is reached by messages.
+                    if let Ok(mapping) = Mapping::adopt(file.as_fd(), letter.bytes.get() as usize) {
+                        sink.file(letter.id.get(), mapping);
                     }
                 }
                 Mail::Closed => return self.losses.push((peer, Loss::Disconnected)),

@@ -17,9 +17,10 @@ use peer::{Inbound, Outbound, Peer, Taken};
 use ring::Geometry;
 use rustix::event::epoll;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use unisono_uapi::Rank;
 use unisono_uapi::frame::BEGIN_OFFSET;
+use unisono_uapi::shm::LETTER_FILE;
 
 /// Frames taken from one peer in a row, so that no peer starves the others.
 const LONGEST_RUN: u32 = 64;
@@ -296,6 +297,16 @@ impl Transport for Shm {
             return Ok(());
         }
         self.send_segment(peer, segment)
+    }
+
+    fn pass(
+        &mut self,
+        peer: Rank,
+        id: u64,
+        file: BorrowedFd<'_>,
+        len: usize,
+    ) -> Result<(), Refusal> {
+        self.send_file(peer, self.letter(LETTER_FILE, id, 0, len as u64), file)
     }
 
     fn read(&mut self, peer: Rank, address: u64, into: &mut [u8]) -> io::Result<()> {

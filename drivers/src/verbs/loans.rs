@@ -8,7 +8,7 @@ use super::Verbs;
 use super::ibv::sys::*;
 use super::ibv::{Region, Window};
 use super::rail::Work;
-use crate::Lent;
+use crate::{Direction, Lent};
 use std::ops::Range;
 use std::sync::Arc;
 use std::task::Poll;
@@ -38,6 +38,8 @@ struct Hold {
 struct Fetch {
     address: u64,
     keys: Keys,
+    /// Only a segment is written to.
+    direction: Direction,
     unasked: Vec<Range<usize>>,
 }
 
@@ -98,7 +100,10 @@ impl Loan {
         fetch.unasked.extend((piece.end < end).then_some(piece.end..end));
         self.unfinished += 1;
         let request = ibv_send_wr {
-            opcode: IBV_WR_RDMA_READ,
+            opcode: match fetch.direction {
+                Direction::Read => IBV_WR_RDMA_READ,
+                Direction::Write => IBV_WR_RDMA_WRITE,
+            },
             remote_addr: fetch.address.wrapping_add(start as u64),
             rkey: fetch.keys[rail].get(),
             ..Default::default()
@@ -139,7 +144,11 @@ impl Verbs {
                 let window = || rail.spare_windows.pop().or_else(|| Window::new(device));
                 Some(Hold { window: if is_offer { Some({ window }()?) } else { None }, region })
             });
-            let access = if is_offer { IBV_ACCESS_REMOTE_READ } else { IBV_ACCESS_LOCAL_WRITE };
+            let access = match loan.fetch.as_ref().map(|fetch| fetch.direction) {
+                None => IBV_ACCESS_REMOTE_READ,
+                Some(Direction::Read) => IBV_ACCESS_LOCAL_WRITE,
+                Some(Direction::Write) => 0,
+            };
             loan.holds[index] = lasting.or_else(|| {
                 // SAFETY: the caller's promise.
                 let region = unsafe { self.pins.once(port, memory, access) };
@@ -185,22 +194,24 @@ impl Verbs {
     }
 
     /// # Safety
-    /// As for [`Transport::fetch`](crate::Transport::fetch).
-    pub(super) unsafe fn start_fetch(
+    /// As for [`Transport::fetch`](crate::Transport::fetch) or `reach`.
+    pub(super) unsafe fn start_transfer(
         &mut self,
         peer: Rank,
         id: u32,
-        from: Location,
-        into: Lent<'_>,
+        there: Location,
+        here: Lent<'_>,
+        direction: Direction,
     ) -> bool {
-        let keys: Keys = zerocopy::transmute!(from.segment);
+        let keys: Keys = zerocopy::transmute!(there.segment);
         let fetch = Fetch {
-            address: from.offset.get(),
+            address: there.offset.get(),
             keys,
-            unasked: std::iter::once(0..into.len).collect(),
+            direction,
+            unasked: std::iter::once(0..here.len).collect(),
         };
         // SAFETY: the caller's promise.
-        unsafe { self.lend(id, Loan::new(peer, into, Some(fetch)), into, |rail| keys[rail] != 0) }
+        unsafe { self.lend(id, Loan::new(peer, here, Some(fetch)), here, |rail| keys[rail] != 0) }
     }
 
     pub(super) fn recall_loan(&mut self, id: u32) {
@@ -277,6 +288,10 @@ impl Verbs {
         let Some(loan) = self.loans.get_mut(&id) else { return };
         loan.unfinished -= 1;
         match (work, connection.rails[index].as_mut().filter(|_| is_done), &mut loan.fetch) {
+            (Work::Read(_, piece), Some(rail), Some(Fetch { direction: Direction::Write, .. })) => {
+                rail.reads -= 1;
+                self.chain.counters.bytes_written += piece.len() as u64;
+            }
             (Work::Read(_, piece), Some(rail), _) => {
                 rail.reads -= 1;
                 rail.bytes_read += piece.len() as u64;

@@ -8,6 +8,7 @@ mod failure;
 mod ibv;
 mod inflow;
 mod loans;
+mod openings;
 mod outflow;
 mod pairing;
 mod pins;
@@ -144,6 +145,7 @@ pub struct Verbs {
     // The queue pairs are dropped first, so that the device stops before any memory goes.
     peers: Vec<Peer>,
     loans: HashMap<u32, loans::Loan>,
+    openings: HashMap<u64, openings::Opening>,
     pins: pins::Pins,
     rings: rings::Rings,
     ports: Vec<Port>,
@@ -191,6 +193,8 @@ pub struct Verbs {
     wants_settling: Cell<bool>,
     /// The user has been told that long messages are copied.
     has_copied: bool,
+    /// The user has been told that a segment could not be registered.
+    has_served_segment: bool,
 }
 
 impl Verbs {
@@ -210,6 +214,7 @@ impl Verbs {
         Ok(Self {
             peers: (0..ranks).map(|_| Peer::default()).collect(),
             loans: HashMap::default(),
+            openings: HashMap::default(),
             pins: pins::Pins::default(),
             rings: rings::Rings::new(ranks)?,
             ports: ports.ports,
@@ -241,6 +246,7 @@ impl Verbs {
             wants_poll: false,
             wants_settling: Cell::new(false),
             has_copied: false,
+            has_served_segment: false,
         })
     }
 

@@ -19,7 +19,7 @@ pub enum Work {
     Packet { buffer: Option<u16>, has_frames: bool },
     /// A write of nothing, which the peer's device answers by itself.
     Probe,
-    /// A piece of a loan's payload.
+    /// A piece of a loan's payload, which for a segment may be written too.
     Read(u32, Range<usize>),
     /// Opens a loan's window.
     Bind(u32),

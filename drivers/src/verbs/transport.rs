@@ -5,7 +5,7 @@ use super::outflow::BODY_BYTES;
 use super::rail::Rail;
 use super::{Peer, Route, Verbs};
 use crate::transport::join;
-use crate::{Flush, Lent, Loss, Nanos, Refusal, Sink, Transport};
+use crate::{Direction, Flush, Lent, Loss, Nanos, Refusal, Sink, Transport};
 use std::os::fd::{AsRawFd, RawFd};
 use std::task::Poll;
 use unisono_uapi::Rank;
@@ -334,10 +334,36 @@ impl Transport for Verbs {
 
     unsafe fn fetch(&mut self, peer: Rank, loan: u32, from: Location, into: Lent<'_>) -> bool {
         // SAFETY: the caller's promise.
-        unsafe { self.start_fetch(peer, loan, from, into) }
+        unsafe { self.start_transfer(peer, loan, from, into, Direction::Read) }
     }
 
     fn recall(&mut self, loan: u32) {
         self.recall_loan(loan);
+    }
+
+    #[inline]
+    fn reaches_memory(&self, peer: Rank) -> bool {
+        self.peers[peer.index()].route == Route::Rdma
+    }
+
+    unsafe fn open_up(&mut self, peer: Rank, id: u64, memory: Lent<'_>) -> Option<Location> {
+        // SAFETY: the caller's promise.
+        unsafe { self.open_segment(peer, id, memory) }
+    }
+
+    fn close_up(&mut self, id: u64) {
+        self.openings.remove(&id);
+    }
+
+    unsafe fn reach(
+        &mut self,
+        peer: Rank,
+        loan: u32,
+        there: Location,
+        here: Lent<'_>,
+        direction: Direction,
+    ) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { self.start_access(peer, loan, there, here, direction) }
     }
 }

@@ -37,6 +37,7 @@ impl<T: Transport> Engine<T> {
     pub fn is_flushed(&self) -> bool {
         !self.core.has_messages_due()
             && !self.core.switchboard.has_mail()
+            && self.core.segments.is_flushed()
             && self.transport.is_settled()
     }
 
@@ -152,6 +153,11 @@ impl Core {
         gone.or((is_final && self.only_self_can_send(pattern)).then_some(Error::Deadlock))
     }
 
+    /// Whether every other rank has left for good, and this one has sent itself all.
+    pub fn is_alone(&self) -> bool {
+        self.only_self_can_send(Pattern::new(Source(None), crate::Any.into()))
+    }
+
     pub(crate) fn only_self_can_send(&self, pattern: Pattern) -> bool {
         let is_alone = self.others_alive == 0 && (!self.is_open || self.size == 1);
         !self.peers[self.rank.index()].is_busy
@@ -228,6 +234,7 @@ impl Core {
         if !is_told {
             self.untold_failure.get_or_insert(rank);
         }
+        self.lose_segment_peer(rank, is_new_failure);
     }
 
     /// Stops receiving. Refusing what waits keeps two closing ranks from waiting for each other.

@@ -4,10 +4,11 @@
 use super::Core;
 use super::op::{Op, Outcome, State};
 use super::peer::{Assembly, Target};
+use super::segments::FIRST_LOAN;
 use super::waiting::{Body, Claimed, NO_BODY, Waiting};
 use crate::Gone;
 use crate::matching::Key;
-use unisono_drivers::memory::copy_past_cache;
+use unisono_drivers::memory::{Mapping, copy_past_cache};
 use unisono_drivers::shm::{Block, Segment};
 use unisono_drivers::{AlignedBytes, Loss, Sink};
 use unisono_uapi::Rank;
@@ -21,14 +22,14 @@ const MOST_EARLY_BYTES: usize = 16 << 20;
 const UNCACHED_FROM: usize = 16 << 20;
 
 /// How a peer broke the protocol.
-type Verdict = Result<(), &'static str>;
+pub(super) type Verdict = Result<(), &'static str>;
 
-fn require(condition: bool, fault: &'static str) -> Verdict {
+pub(super) fn require(condition: bool, fault: &'static str) -> Verdict {
     condition.then_some(()).ok_or(fault)
 }
 
 #[inline]
-fn split<H: FromBytes>(frame: &[u8]) -> Result<(H, &[u8]), &'static str> {
+pub(super) fn split<H: FromBytes>(frame: &[u8]) -> Result<(H, &[u8]), &'static str> {
     H::read_from_prefix(frame).map_err(|_| "it sent a frame that is cut short")
 }
 
@@ -51,8 +52,15 @@ impl Sink for Core {
         self.heap.adopt(segment);
     }
 
+    fn file(&mut self, id: u64, mapping: Mapping) {
+        self.segments.receive_file(id, mapping);
+    }
+
     fn returned(&mut self, loan: u32, is_fetched: bool) {
-        self.on_returned(loan, is_fetched);
+        match loan {
+            ..FIRST_LOAN => self.on_returned(loan, is_fetched),
+            _ => self.on_access_returned(loan, is_fetched),
+        }
     }
 
     fn lost(&mut self, rank: Rank, loss: Loss) {
@@ -130,6 +138,7 @@ impl Core {
             Kind::Short => self.on_short(rank, frame),
             Kind::More => split::<Chunk>(frame)
                 .and_then(|(chunk, piece)| self.on_piece(rank, chunk.offset.get(), piece)),
+            Kind::Segment => self.on_segment_frame(rank, frame),
             _ => self.on_offer(rank, kind, frame),
         }
     }

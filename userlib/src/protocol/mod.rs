@@ -18,6 +18,7 @@ mod peer;
 mod receive;
 mod rejoin;
 mod report;
+pub(crate) mod segments;
 mod send;
 mod snapshot;
 #[cfg(test)]
@@ -104,6 +105,7 @@ pub struct Core {
     pub(crate) closing: Closing,
     pub(crate) switchboard: Box<Switchboard>,
     pub(crate) names: Box<crate::names::Desk>,
+    pub(crate) segments: Box<segments::Segments>,
     /// The tags of the latest group operations that were given up.
     spent_tags: VecDeque<Tag>,
     /// Whether [`Engine::advance_groups`] may have anything to do.
@@ -167,6 +169,7 @@ impl<T: Transport> Engine<T> {
             closing: Closing::No,
             switchboard: Box::new(Switchboard::new(rank, MODULE_GROUPS)),
             names: Box::default(),
+            segments: Box::default(),
             spent_tags: VecDeque::new(),
             has_group_work: false,
             is_owner_away: false,
@@ -206,6 +209,7 @@ impl<T: Transport> Engine<T> {
     /// Does the transport's slow chores.
     pub fn attend(&mut self) {
         self.watch_peers();
+        self.close_unused_openings();
         self.transport.attend(&mut self.core);
         self.core.has_group_work |= self.core.switchboard.tick(self.transport.now());
         while let Some(peer) = self.core.to_forget.pop() {

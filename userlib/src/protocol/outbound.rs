@@ -115,7 +115,13 @@ impl<T: Transport> Engine<T> {
         } else if let Some(&outgoing) = peer.outbox.front() {
             self.emit_outgoing(rank, outgoing)
         } else {
-            let id = *peer.streams.front()?;
+            let has_streams = !peer.streams.is_empty();
+            // An eager message's pieces must not be parted, so these come after the outbox.
+            match self.emit_for_segments(rank, bulk_left) {
+                Some(false) | None if has_streams => {}
+                outcome => return outcome,
+            }
+            let id = *self.core.peers[rank.index()].streams.front()?;
             *bulk_left > 0 && self.emit_granted(id, bulk_left)
         })
     }

@@ -26,10 +26,11 @@ impl<T: Transport> Engine<T> {
             State::Posted(slot) => Some(core.posted.pattern(slot).source()),
             _ => Some(Some(op.key.peer)),
         });
-        let mut for_groups = Vec::new();
+        let mut for_services = Vec::new();
         self.groups
             .iter()
-            .for_each(|groups| groups.awaited(core, &mut |rank| for_groups.push(rank)));
+            .for_each(|groups| groups.awaited(core, &mut |rank| for_services.push(rank)));
+        for_services.extend(core.segments.awaited());
         let size = core.size;
         let mut watch = |peer: Rank| {
             let watched_at = &mut core.peers[peer.index()].watched_at;
@@ -37,7 +38,7 @@ impl<T: Transport> Engine<T> {
                 self.transport.watch(peer);
             }
         };
-        for_groups.into_iter().for_each(&mut watch);
+        for_services.into_iter().for_each(&mut watch);
         let mut has_wildcard = false;
         for source in sources.chain(core.awaited.map(|pattern| pattern.source())) {
             source.map_or_else(|| has_wildcard = true, &mut watch);
