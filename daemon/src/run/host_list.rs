@@ -76,6 +76,10 @@ impl FromStr for HostList {
 }
 
 impl HostList {
+    pub fn entries(&self) -> &[(String, Option<u32>)] {
+        &self.0
+    }
+
     /// Hosts with a count get that many of `ranks`, and the others equal shares of the rest.
     pub fn share(&self, ranks: u32) -> Result<Vec<Block>> {
         let fixed: u64 = self.0.iter().filter_map(|(_, count)| count.map(u64::from)).sum();
