@@ -49,6 +49,7 @@ pub use endpoint::{
     SendStorage, Storage,
 };
 pub use error::{Disagreement, Error, Failed, Gone, Result};
+pub use future::{Handle, SharedEndpoint};
 pub use group::Group;
 pub use job::NamedJob;
 #[doc(hidden)]

@@ -35,7 +35,7 @@ pub struct Buffer<T = u8> {
 impl<T: Plain> Buffer<T> {
     /// `block` must hold `len` elements.
     #[inline]
-    fn new(block: Block, len: usize) -> Self {
+    pub(crate) fn new(block: Block, len: usize) -> Self {
         const { assert!(align_of::<T>() <= 64, "buffers are aligned to 64 bytes") };
         Self { block, len, element: PhantomData }
     }

@@ -10,9 +10,11 @@ mod send;
 
 pub use buffer::{Buffer, Plain};
 pub use probe::Matched;
+pub(crate) use receive::unless_timed_out;
 pub use request::{Completion, RecvStorage, Request, SendStorage, Storage};
 pub use scope::Scope;
 
+use crate::future::flight::attempt_end;
 use crate::job::Control;
 use crate::protocol::{Engine, OpId};
 use crate::station::{Attempt, Keeper, Look, Patience, Shared, Visit};
@@ -35,7 +37,7 @@ use unisono_uapi::net::LaneReport;
 #[derive(Debug)]
 pub struct Endpoint {
     keeper: Keeper,
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
     rank: Rank,
     size: u32,
     is_aborted: bool,
@@ -170,8 +172,7 @@ impl Visit<'_> {
             if look == Look::Stalled && engine.core.is_deadlocked(id) {
                 engine.core.break_deadlock(id);
             }
-            let has_moved = !engine.core.is_done(id) && engine.progress_for(id);
-            if engine.core.is_done(id) { Attempt::Done(()) } else { Attempt::Pending(has_moved) }
+            attempt_end(engine, id)
         };
         self.wait(patience, attempt).is_some()
     }

@@ -2,8 +2,8 @@
 
 use super::receive::unless_timed_out;
 use super::{Endpoint, Plain};
-use crate::matching::Pattern;
-use crate::protocol::{Held, Region};
+use crate::matching::{Pattern, Slot};
+use crate::protocol::{Core, Held, Region};
 use crate::station::{Orphan, Patience, leave_orphan};
 use crate::{Error, Filter, Result, Source, Status};
 use std::time::Instant;
@@ -18,6 +18,10 @@ pub struct Matched {
 }
 
 impl Matched {
+    pub(crate) fn claim(endpoint: u64, core: &mut Core, slot: Slot) -> Self {
+        Self { endpoint, status: core.status_at(slot), message: Some(core.hold(slot)) }
+    }
+
     /// Its source, tag and length.
     pub fn status(&self) -> Status {
         self.status
@@ -109,7 +113,6 @@ impl Endpoint {
     fn claim(&self, pattern: Pattern, patience: Patience) -> Result<Matched> {
         let mut visit = self.visit();
         let slot = visit.find_queued(pattern, patience)?;
-        let status = visit.core.status_at(slot);
-        Ok(Matched { endpoint: self.shared.id, status, message: Some(visit.core.hold(slot)) })
+        Ok(Matched::claim(self.shared.id, &mut visit.core, slot))
     }
 }

@@ -219,7 +219,7 @@ impl Endpoint {
     /// # Panics
     /// If another endpoint made the request, as its buffer could not be handed back safely.
     #[inline]
-    fn op_of<B: Storage>(&self, request: &Request<B>) -> Option<OpId> {
+    pub(crate) fn op_of<B: Storage>(&self, request: &Request<B>) -> Option<OpId> {
         assert!(request.endpoint == self.shared.id, "the request belongs to another endpoint");
         match request.stage {
             Stage::Sent(_) => None,

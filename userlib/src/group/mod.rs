@@ -20,6 +20,7 @@ mod operator;
 mod overlays;
 mod pending;
 mod pipeline;
+mod running;
 mod scale;
 
 pub use call::{Call, packed};
@@ -30,6 +31,7 @@ pub use operator::{Number, Operator};
 pub use overlays::{Busy, Sign};
 pub use pending::Pending;
 pub use pipeline::{Pace, Pipeline};
+pub use running::{Running, SharedGroup};
 pub use scale::{Scale, Speeches};
 pub use unisono_uapi::group::{Element, Op};
 pub use unisono_uapi::status::{GroupReport, Paths};

@@ -1,7 +1,7 @@
 //! The forms in which a call runs: blocking, with a deadline, and in the background.
 
 use super::{Call, Group};
-use crate::collective::{Pile, Task, TaskId, Work};
+use crate::collective::{CircleId, Pile, Task, TaskId, Work};
 use crate::protocol::{Engine, Region};
 use crate::station::{Attempt, Patience, Visit};
 use crate::{Endpoint, Error, Result};
@@ -21,11 +21,61 @@ struct Stage {
 
 /// Where a staged operation's result belongs.
 #[derive(Debug)]
-struct Staged {
+pub(super) struct Staged {
     /// From a box. The operation holds pointers into it.
     stage: *mut Stage,
     output: Region,
     pile: *mut Pile,
+}
+
+// SAFETY: the pointers stand for a box and for exclusive borrows, all of plain bytes.
+unsafe impl Send for Staged {}
+
+impl Staged {
+    /// Starts `call` on copies of its buffers.
+    pub fn launch(endpoint: &Endpoint, circle: CircleId, call: Call<'_>) -> (TaskId, Self) {
+        let mut work = call.0.into_owned();
+        let staged =
+            Self { stage: Box::into_raw(Box::default()), output: work.output, pile: work.pile };
+        let copy_of = |region: Region, pile: &mut Pile| {
+            let copy = Region { start: pile.room(region.len), ..region };
+            // SAFETY: the call borrows the region, and the copy is as long.
+            unsafe { copy.put(0, region.get(0, region.len)) };
+            copy
+        };
+        // SAFETY: the stage lives until the operation is done, and the work refers to nothing else.
+        let id = unsafe {
+            work.output = copy_of(work.output, &mut (*staged.stage).output);
+            work.input = if work.is_in_place {
+                work.output
+            } else {
+                copy_of(work.input, &mut (*staged.stage).input)
+            };
+            if !work.pile.is_null() {
+                work.pile = &raw mut (*staged.stage).concatenation;
+            }
+            endpoint.visit().launch(circle, work)
+        };
+        (id, staged)
+    }
+
+    /// Writes the output.
+    ///
+    /// # Safety
+    /// The operation must be done, and the call's borrows must still hold.
+    pub unsafe fn deliver(self) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let stage = Box::from_raw(self.stage);
+            self.output.put(0, &stage.output.bytes()[..self.output.len]);
+            self.pile.as_mut().map(|pile| std::mem::replace(pile, stage.concatenation));
+        }
+    }
+
+    /// Leaves the stage to the operation, which nobody will collect.
+    pub fn orphan(self, visit: &mut Visit<'_>, id: TaskId) {
+        visit.groups().orphan(id, Box::new(Orphan(self.stage)));
+    }
 }
 
 /// A group operation in flight.
@@ -41,16 +91,30 @@ pub struct Pending<'a> {
     buffers: PhantomData<&'a mut [u8]>,
 }
 
+impl Engine<Lanes> {
+    /// Makes progress until an operation is done.
+    #[inline(always)]
+    pub(super) fn attempt_task(&mut self, id: TaskId) -> Attempt<()> {
+        let has_moved = match self.groups() {
+            groups if groups.is_done(id) => return Attempt::Done(()),
+            // The wait itself polls the peers now and then.
+            groups if groups.needs_only_board(id) => self.advance_groups(Flush::All),
+            _ => self.progress_for_group(),
+        };
+        if self.groups().is_done(id) { Attempt::Done(()) } else { Attempt::Pending(has_moved) }
+    }
+}
+
 impl Visit<'_> {
     /// # Safety
     /// As for [`Engine::start_task`].
     #[inline(always)]
-    unsafe fn launch(&mut self, group: &Group<'_>, work: Work<'_>) -> TaskId {
+    unsafe fn launch(&mut self, circle: CircleId, work: Work<'_>) -> TaskId {
         if work.rule.as_ref().is_some_and(|rule| rule.op().is_none()) {
             self.expect_callbacks();
         }
         // SAFETY: the caller's promise.
-        unsafe { self.start_task(group.circle, work) }
+        unsafe { self.start_task(circle, work) }
     }
 
     #[inline(never)]
@@ -62,20 +126,8 @@ impl Visit<'_> {
     /// Waits for an operation. Returns whether it is done.
     #[inline(always)]
     pub(crate) fn await_task(&mut self, id: TaskId, patience: Patience) -> bool {
-        let attempt = |engine: &mut Engine<Lanes>, _| {
-            let has_moved = match engine.groups() {
-                groups if groups.is_done(id) => return Attempt::Done(()),
-                // The wait itself polls the peers now and then.
-                groups if groups.needs_only_board(id) => engine.advance_groups(Flush::All),
-                _ => engine.progress_for_group(),
-            };
-            if engine.groups().is_done(id) {
-                Attempt::Done(())
-            } else {
-                Attempt::Pending(has_moved)
-            }
-        };
-        self.groups().is_done(id) || self.wait(patience, attempt).is_some()
+        self.groups().is_done(id)
+            || self.wait(patience, |engine, _| engine.attempt_task(id)).is_some()
     }
 }
 
@@ -131,28 +183,7 @@ impl<'e> Group<'e> {
     where
         'e: 'a,
     {
-        let mut work = call.0.into_owned();
-        let staged =
-            Staged { stage: Box::into_raw(Box::default()), output: work.output, pile: work.pile };
-        let copy_of = |region: Region, pile: &mut Pile| {
-            let copy = Region { start: pile.room(region.len), ..region };
-            // SAFETY: the call borrows the region, and the copy is as long.
-            unsafe { copy.put(0, region.get(0, region.len)) };
-            copy
-        };
-        // SAFETY: the stage lives until the operation is done, and the work refers to nothing else.
-        let id = unsafe {
-            work.output = copy_of(work.output, &mut (*staged.stage).output);
-            work.input = if work.is_in_place {
-                work.output
-            } else {
-                copy_of(work.input, &mut (*staged.stage).input)
-            };
-            if !work.pile.is_null() {
-                work.pile = &raw mut (*staged.stage).concatenation;
-            }
-            self.endpoint.visit().launch(self, work)
-        };
+        let (id, staged) = Staged::launch(self.endpoint, self.circle, call);
         Pending { endpoint: self.endpoint, id, staged: Some(staged), buffers: PhantomData }
     }
 
@@ -174,7 +205,7 @@ impl<'e> Group<'e> {
         'e: 'a,
     {
         // SAFETY: the caller's promise.
-        let id = unsafe { self.endpoint.visit().launch(self, call.0.into_owned()) };
+        let id = unsafe { self.endpoint.visit().launch(self.circle, call.0.into_owned()) };
         Pending { endpoint: self.endpoint, id, staged: None, buffers: PhantomData }
     }
 }
@@ -208,14 +239,8 @@ impl Pending<'_> {
 
     fn conclude(&mut self) -> Result<()> {
         let result = self.endpoint.visit().complete_task(self.id);
-        if let Some(Staged { stage, output, pile }) = self.staged.take() {
-            // SAFETY: the operation is done with the stage, and the call's borrows still hold.
-            unsafe {
-                let stage = Box::from_raw(stage);
-                output.put(0, &stage.output.bytes()[..output.len]);
-                pile.as_mut().map(|pile| std::mem::replace(pile, stage.concatenation));
-            }
-        }
+        // SAFETY: the operation is done, and the call's borrows still hold.
+        self.staged.take().into_iter().for_each(|staged| unsafe { staged.deliver() });
         result
     }
 }
@@ -236,9 +261,7 @@ impl Drop for Orphan {
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
         match self.staged.take() {
-            Some(staged) => {
-                self.endpoint.visit().groups().orphan(self.id, Box::new(Orphan(staged.stage)))
-            }
+            Some(staged) => staged.orphan(&mut self.endpoint.visit(), self.id),
             // The caller has given up on the result, and so on any error.
             None => drop(self.conclude()),
         }

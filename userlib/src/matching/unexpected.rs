@@ -60,6 +60,12 @@ impl<T: Copy> Unexpected<T> {
             .or_else(|| self.index_until(pattern.shape, |key| pattern.accepts(key)))
     }
 
+    /// The next message after `slot` whose key `is_wanted`. It passes over all before that one.
+    pub fn find_after(&self, slot: Slot, is_wanted: impl Fn(Key) -> bool) -> Option<Slot> {
+        let mut later = std::iter::successors(self.list.after(slot), |&slot| self.list.after(slot));
+        later.find(|&slot| is_wanted(self.list[slot].key))
+    }
+
     /// A message with exactly `key` whose value passes `test`.
     pub fn find_where(&mut self, key: Key, test: impl Fn(T) -> bool) -> Option<Slot> {
         self.index_until(Shape::EXACT, |_| false);

@@ -6,10 +6,11 @@
 use super::Core;
 use super::op::{Op, OpId, Outcome, Region, State};
 use super::waiting::{Body, Claimed, Waiting};
-use crate::matching::{Key, Slot};
+use crate::matching::{Key, Pattern, Slot};
 use crate::{Error, Result};
 use unisono_drivers::AlignedBytes;
 use unisono_drivers::shm::Block;
+use unisono_uapi::Rank;
 use unisono_uapi::frame::{Kind, NO_HANDLE};
 
 /// The body of a message whose fetch has not succeeded.
@@ -47,19 +48,6 @@ pub enum Payload {
     Block(Block),
 }
 
-impl Payload {
-    /// # Safety
-    /// `len` must be at most the message's length.
-    #[inline]
-    pub unsafe fn bytes(&self, len: usize) -> &[u8] {
-        match self {
-            Self::Staged(bytes) => &bytes[..len],
-            // SAFETY: the block is ours, and holds the message.
-            Self::Block(block) => unsafe { std::slice::from_raw_parts(block.start(), len) },
-        }
-    }
-}
-
 impl Core {
     /// Has the message at `slot` fetched, unless it is whole. It stays queued if there is no room.
     pub fn ripen(&mut self, slot: Slot) -> Result<Ripeness> {
@@ -94,10 +82,9 @@ impl Core {
         Ok(())
     }
 
-    /// Whether the message at `slot` is being fetched.
-    pub fn is_coming(&self, slot: Slot) -> bool {
-        let body = self.bodies.table.get(self.unexpected.get(slot).1.body as usize);
-        matches!(body, Some(Body::Early(Early::Coming(_))))
+    /// The next message after `slot` that `pattern` accepts, from none of `senders`.
+    pub fn find_past(&self, slot: Slot, pattern: Pattern, senders: &[Rank]) -> Option<Slot> {
+        self.unexpected.find_after(slot, |key| pattern.accepts(key) && !senders.contains(&key.peer))
     }
 
     /// Receives the message at `slot`, which [is whole](Ripeness::Whole).
@@ -112,6 +99,28 @@ impl Core {
             Some(Body::Staged(bytes)) => Payload::Staged(bytes),
             Some(Body::Handed(block)) => Payload::Block(block),
             other => unreachable!("took a message that is {other:?}"),
+        }
+    }
+
+    /// Like [`take_whole`](Self::take_whole), in a library buffer. It stays queued if there is none.
+    pub fn take_in_block(&mut self, slot: Slot) -> Result<Block> {
+        let waiting = self.unexpected.get(slot).1;
+        let is_in_block = match &self.bodies.table[waiting.body as usize] {
+            Body::Former(Some(body)) => matches!(**body, Body::Handed(_)),
+            body => matches!(body, Body::Handed(_)),
+        };
+        let fresh = (!is_in_block).then(|| self.heap.alloc(waiting.len)).transpose()?;
+        match (self.take_whole(slot), fresh) {
+            (Payload::Block(block), _) => Ok(block),
+            (Payload::Staged(bytes), Some(block)) => {
+                // SAFETY: the block is ours, and both hold the message.
+                unsafe {
+                    std::ptr::copy_nonoverlapping(bytes.as_ptr(), block.start(), waiting.len)
+                };
+                self.recycle(bytes);
+                Ok(block)
+            }
+            (Payload::Staged(_), None) => unreachable!("a staged message has just got its block"),
         }
     }
 

@@ -99,8 +99,16 @@ impl Core {
             let message = self.claim(slot);
             self.turn_away(message);
         }
-        if Purpose::of(tag) == Purpose::Mailbox {
-            self.note_gone(self.rank, tag);
+    }
+
+    /// Why `count` more sends to `rank` would be too many, if so.
+    #[inline]
+    pub fn check_room(&self, rank: Rank, count: usize) -> crate::Result<()> {
+        match self.peers.get(rank.index()).filter(|peer| peer.gone.is_none()) {
+            Some(peer) if peer.open_sends as usize + count > peer.max_unmatched as usize => {
+                Err(crate::Error::TooManyUnmatched { rank, limit: peer.max_unmatched })
+            }
+            _ => Ok(()),
         }
     }
 

@@ -1,9 +1,13 @@
 //! The thread that takes over an endpoint left idle, so that a send that has returned is delivered.
 //!
+//! It also watches the transports for futures that sleep, and wakes them.
+//!
 //! As a progress thread it takes over sooner, polls while a transfer lasts, and keeps off the
 //! owner's core.
 
-use super::{ARMED, EAGER, NUDGED, PARKED, READABLE, Shared, Station};
+use super::pace::FAST_TICK;
+use super::poll::Woken;
+use super::{ARMED, EAGER, NUDGED, PARKED, POLLED, READABLE, SUMMONED, Shared, Station};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use std::io;
 use std::mem::MaybeUninit;
@@ -32,8 +36,10 @@ impl Keeper {
 
     pub fn stop(&mut self) {
         self.shared.pace.close();
+        // A waker that the keeper drops may have been the endpoint's last owner.
+        let is_another = |it: &JoinHandle<()>| it.thread().id() != std::thread::current().id();
         // A panic there has been printed already.
-        let _ = self.thread.take().map(JoinHandle::join);
+        let _ = self.thread.take().filter(is_another).map(JoinHandle::join);
     }
 }
 
@@ -75,22 +81,32 @@ fn keep(shared: &Shared) {
         if !pace.take_tick() {
             continue;
         }
+        if gate.take(SUMMONED) {
+            seen = gate.visits();
+        }
         while !pace.is_closed()
-            && let Some(timeout) = gate.claim(seen, |station| stand_in(shared, station, seen))
+            && let Some((timeout, woken)) = gate.claim(seen, |it| stand_in(shared, it, seen))
         {
+            woken.wake(shared);
             sleep_on(&all, timeout);
+            if gate.has(POLLED) {
+                // The owner has been woken as well, and must not find the gate taken.
+                sleep_on(timer, Some(FAST_TICK));
+            }
         }
         seen = gate.visits();
         gate.post(if sleep_on(stations, Some(0)) { NUDGED | READABLE } else { NUDGED });
     }
 }
 
-/// Does all that can be done, or until the owner is back. Returns how long to sleep.
-fn stand_in(shared: &Shared, station: &mut Station, visits: u64) -> Option<Nanos> {
+/// Does all that can be done, or until the owner is back. Returns how long to sleep, and whom to wake.
+fn stand_in(shared: &Shared, station: &mut Station, visits: u64) -> (Option<Nanos>, Woken) {
+    station.sleepers.dismiss_lookouts();
     station.engine.core.is_owner_away = true;
     let sleep = serve(shared, station, visits);
     station.engine.core.is_owner_away = false;
-    sleep
+    station.ring_for_events();
+    (sleep, Woken::take(station))
 }
 
 fn serve(shared: &Shared, station: &mut Station, visits: u64) -> Option<Nanos> {
@@ -100,7 +116,8 @@ fn serve(shared: &Shared, station: &mut Station, visits: u64) -> Option<Nanos> {
     let mut spin_until = 0;
     loop {
         let has_moved = station.engine.progress(Flush::All);
-        if shared.gate.visits() != visits {
+        station.sleepers.collect(&mut station.engine);
+        if shared.gate.visits() != visits || has_moved && station.has_somebody_to_wake() {
             shared.gate.post(PARKED);
             return Some(0);
         }
@@ -117,5 +134,5 @@ fn serve(shared: &Shared, station: &mut Station, visits: u64) -> Option<Nanos> {
     }
     station.engine.core.heap.trim();
     shared.gate.post(PARKED | ARMED);
-    station.engine.arm()
+    station.sleepers.arm(&mut station.engine)
 }

@@ -1,14 +1,18 @@
 //! What surrounds the protocol engine in a process: who may use it when, and how they wait.
 
+mod bell;
 mod gate;
 mod keeper;
 mod knocker;
 mod pace;
+mod poll;
 mod registry;
+mod sleepers;
 mod wait;
 
 pub use keeper::Keeper;
 pub use knocker::Knocker;
+pub use poll::{Goal, Turn};
 pub use registry::{Orphan, leave_orphan};
 pub use wait::{Attempt, Look, Patience};
 
@@ -22,7 +26,7 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use unisono_drivers::lanes::Lanes;
-use unisono_drivers::{Flush, Transport};
+use unisono_drivers::{Flush, Nanos, Transport};
 use unisono_uapi::Rank;
 use unisono_uapi::control::Departure;
 use unisono_uapi::status::Activity;
@@ -42,13 +46,25 @@ const EAGER: u32 = FIRST_NOTICE << 5;
 
 /// An operation may run the program's code, which must not enter the gate again.
 const CALLING_BACK: u32 = FIRST_NOTICE << 6;
+/// Futures sleep or a poller is armed, and each visit must tell them what it has taken in.
+const WATCHED: u32 = FIRST_NOTICE << 7;
+/// The keeper is to stand in now, and not only after an idle tick.
+const SUMMONED: u32 = FIRST_NOTICE << 8;
+/// The program sleeps on a poller, which wakes it when the keeper wakes.
+const POLLED: u32 = FIRST_NOTICE << 9;
 
 /// All that one thread at a time may touch.
 #[derive(Debug)]
 pub struct Station {
     pub engine: Engine<Lanes>,
     control: Control,
+    /// How long a wait polls before it sleeps, or `None` for ever.
+    spin: Option<Nanos>,
+    last_chores: Nanos,
     habits: wait::Habits,
+    sleepers: sleepers::Sleepers,
+    vigil: poll::Vigil,
+    bell: Option<bell::Bell>,
 }
 
 /// What an endpoint, its keeper and its dropped requests share.
@@ -73,7 +89,11 @@ impl Shared {
     ) -> io::Result<Arc<Self>> {
         let mut descriptors = engine.transport.descriptors();
         descriptors.push(control.descriptor());
-        let mut station = Station { engine, control, habits: wait::Habits::new(settings.spin) };
+        let spin = settings.spin.map(|spin| spin.as_nanos().try_into().unwrap_or(Nanos::MAX));
+        let (last_chores, sleepers, vigil, bell) = Default::default();
+        let habits = wait::Habits::new();
+        let mut station =
+            Station { engine, control, spin, last_chores, habits, sleepers, vigil, bell };
         // News that was read along with the directory would wake no sleeper.
         station.control.catch_up(&mut station.engine, Activity::Joining);
         let (gate, pace) = (Gate::new(station), Pace::new()?);
@@ -140,6 +160,7 @@ impl Drop for Shared {
 impl Station {
     /// The chores that cost system calls: new contacts, lost peers, and the control plane's news.
     pub fn attend(&mut self, activity: Activity) {
+        self.sleepers.watch_peers(&mut self.engine);
         self.engine.attend();
         self.control.attend(&mut self.engine, activity);
     }
@@ -161,6 +182,10 @@ pub struct Visit<'a> {
 }
 
 impl Visit<'_> {
+    pub fn endpoint_id(&self) -> u64 {
+        self.shared.id
+    }
+
     /// To be called before an operation starts that runs the program's code.
     pub fn expect_callbacks(&self) {
         self.shared.gate.post(CALLING_BACK);
@@ -189,7 +214,7 @@ impl Visit<'_> {
 
     /// Done on the way out, when the caller's own message has already left.
     #[cold]
-    fn catch_up(shared: &Shared, station: &mut Station) {
+    fn catch_up(shared: &Shared, station: &mut Station) -> Option<poll::Woken> {
         if shared.gate.take(READABLE) {
             station.attend(Activity::Messaging);
         }
@@ -203,14 +228,26 @@ impl Visit<'_> {
         if has_work_to_hand_over || station.engine.transport.is_holding() {
             shared.pace.hurry();
         }
+        shared.gate.has(WATCHED).then(|| station.hand_over(shared))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn leave_slowly(shared: &Shared, station: *mut Station) {
+        // SAFETY: the caller is inside until the next line, and is then done.
+        let woken = Self::catch_up(shared, unsafe { &mut *station });
+        // SAFETY: as above.
+        unsafe { shared.gate.leave() };
+        woken.into_iter().for_each(|woken| woken.wake(shared));
     }
 }
 
 impl Drop for Visit<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.shared.gate.has(PARKED | NUDGED | READABLE | EAGER) || self.transport.is_holding() {
-            Self::catch_up(self.shared, self.station);
+        const NOTICES: u32 = PARKED | NUDGED | READABLE | EAGER | WATCHED;
+        if self.shared.gate.has(NOTICES) || self.transport.is_holding() {
+            return Self::leave_slowly(self.shared, self.station);
         }
         // SAFETY: a visit is inside from `Shared::visit` until here.
         unsafe { self.shared.gate.leave() };

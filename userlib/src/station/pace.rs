@@ -10,8 +10,8 @@ use unisono_drivers::{Doing, Nanos, unix};
 
 /// Each tick may interrupt the owner, so they are rare.
 pub const SLOW_TICK: Nanos = 10_000_000;
-/// The tick while the tail of a burst is held back.
-const FAST_TICK: Nanos = 250_000;
+/// The tick while the tail of a burst is held back, or futures depend on a lookout.
+pub const FAST_TICK: Nanos = 250_000;
 
 const STOPPED: u8 = 0;
 const SLOW: u8 = 1;
@@ -28,12 +28,22 @@ pub struct Pace {
     changing: Mutex<()>,
 }
 
+pub fn new_timer() -> io::Result<OwnedFd> {
+    let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+    time::timerfd_create(TimerfdClockId::Monotonic, flags).doing("making a timer")
+}
+
+/// Takes back any expiry. A `first` of 0 stops the timer.
+pub fn set_timer(timer: &OwnedFd, first: Nanos, interval: Nanos) {
+    let setting =
+        Itimerspec { it_interval: unix::timespec(interval), it_value: unix::timespec(first) };
+    time::timerfd_settime(timer, TimerfdTimerFlags::empty(), &setting)
+        .expect("the timer and its times are valid");
+}
+
 impl Pace {
     pub fn new() -> io::Result<Self> {
-        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let timer =
-            time::timerfd_create(TimerfdClockId::Monotonic, flags).doing("making a timer")?;
-        let pace = Self { timer, state: STOPPED.into(), changing: Mutex::default() };
+        let pace = Self { timer: new_timer()?, state: STOPPED.into(), changing: Mutex::default() };
         pace.resume();
         Ok(pace)
     }
@@ -50,13 +60,7 @@ impl Pace {
             _ => 1,
         };
         if tick(new) != tick(old) {
-            let interval = if new == CLOSED { 0 } else { tick(new) };
-            let setting = Itimerspec {
-                it_interval: unix::timespec(interval),
-                it_value: unix::timespec(tick(new)),
-            };
-            time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting)
-                .expect("the timer and its times are valid");
+            set_timer(&self.timer, tick(new), if new == CLOSED { 0 } else { tick(new) });
         }
     }
 
@@ -72,6 +76,15 @@ impl Pace {
     pub fn hurry(&self) {
         if self.state.load(Relaxed) != FAST {
             self.change(|_| FAST);
+        }
+    }
+
+    /// Ticks now, and fast from then on.
+    pub fn summon(&self) {
+        let _changing = self.changing.lock().unwrap_or_else(PoisonError::into_inner);
+        if !self.is_closed() {
+            self.state.store(FAST, Relaxed);
+            set_timer(&self.timer, 1, FAST_TICK);
         }
     }
 

@@ -4,7 +4,7 @@ use super::pace::SLOW_TICK;
 use super::{PARKED, Shared, Station, Visit};
 use crate::protocol::Engine;
 use std::mem::MaybeUninit;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use unisono_drivers::lanes::Lanes;
 use unisono_drivers::{Flush, Nanos, Transport, now, unix};
 use unisono_uapi::status::Activity;
@@ -18,8 +18,6 @@ const SPINS_PER_YIELD: u32 = 128;
 /// A wait this long starts to do chores, at intervals that grow with it.
 const FIRST_CHORES: Nanos = 5_000;
 const LONGEST_CHORE_INTERVAL: Nanos = 100_000;
-/// A wait this long checks whether another thread wants the core, and again at each doubling.
-const FIRST_PROBE: Nanos = 20_000;
 /// On a shared core, every so many yields check that it still is.
 const YIELDS_PER_PROBE: u32 = 64;
 /// A core counts as shared until so many probes in a row have found nobody else.
@@ -73,14 +71,12 @@ impl Attempt<()> {
 /// What waits have learnt about this thread's core.
 #[derive(Debug)]
 pub struct Habits {
-    spin: Option<Nanos>,
     spins_per_look: u32,
     is_core_shared: bool,
     lonely_probes: u32,
     yields: u32,
     hogged_until: Nanos,
     suspicious_until: Nanos,
-    last_chores: Nanos,
 }
 
 /// The course of one wait.
@@ -95,6 +91,28 @@ struct Lull {
     heeds_knocks: bool,
 }
 
+pub fn nanos_until(deadline: Instant) -> Nanos {
+    deadline.saturating_duration_since(Instant::now()).as_nanos().try_into().unwrap_or(Nanos::MAX)
+}
+
+/// The time between chores, in a wait that has lasted so long.
+pub fn chore_interval(waited: Nanos) -> Nanos {
+    if waited < FIRST_CHORES {
+        LONGEST_CHORE_INTERVAL
+    } else {
+        (waited / 2).min(LONGEST_CHORE_INTERVAL)
+    }
+}
+
+/// If it is, the next is at twice the time.
+pub fn is_probe_due(next: &mut Nanos, waited: Nanos) -> bool {
+    let is_due = waited >= *next;
+    if is_due {
+        *next = waited * 2;
+    }
+    is_due
+}
+
 fn involuntary_switches() -> libc::c_long {
     let mut usage = MaybeUninit::<libc::rusage>::zeroed();
     // SAFETY: zeros are a valid `rusage`, and the kernel writes no more than one.
@@ -105,17 +123,35 @@ fn involuntary_switches() -> libc::c_long {
 }
 
 impl Habits {
-    pub fn new(spin: Option<Duration>) -> Self {
-        let spin = spin.map(|spin| spin.as_nanos().try_into().unwrap_or(Nanos::MAX));
+    /// A wait this long checks whether another thread wants the core, and again at each doubling.
+    pub const FIRST_PROBE: Nanos = 20_000;
+
+    pub const fn new() -> Self {
         Self {
-            spin,
             spins_per_look: SPINS_PER_LOOK,
             is_core_shared: false,
             lonely_probes: LONELY_PROBES,
             yields: 0,
             hogged_until: 0,
             suspicious_until: 0,
-            last_chores: 0,
+        }
+    }
+
+    pub fn spins_per_look(&self) -> u32 {
+        self.spins_per_look
+    }
+
+    /// Whether a thread that computes has the core, so that a wait should sleep.
+    pub fn is_hogged(&self, time: Nanos) -> bool {
+        time < self.hogged_until
+    }
+
+    /// Yields a shared core, or with `is_probe` finds out whether it is one.
+    pub fn pause(&mut self, time: Nanos, is_probe: bool) {
+        if self.is_core_shared && !self.is_hogged(time) {
+            self.take_turns(time);
+        } else if is_probe {
+            self.give_way(time, true);
         }
     }
 
@@ -214,13 +250,7 @@ impl Station {
         let time = now();
         let left = match patience {
             Patience::None => Some(0),
-            Patience::Until(deadline) => Some(
-                deadline
-                    .saturating_duration_since(Instant::now())
-                    .as_nanos()
-                    .try_into()
-                    .unwrap_or(Nanos::MAX),
-            ),
+            Patience::Until(deadline) => Some(nanos_until(deadline)),
             Patience::UntilKnock => shared.knocker.get().filter(|it| it.is_knocking()).map(|_| 0),
             Patience::Forever => None,
         };
@@ -231,18 +261,13 @@ impl Station {
         }
         if std::mem::take(&mut lull.has_moved) || lull.since == 0 {
             lull.is_quiet = lull.since == 0;
-            (lull.since, lull.next_probe) = (time, FIRST_PROBE);
+            (lull.since, lull.next_probe) = (time, Habits::FIRST_PROBE);
         }
         let waited = time - lull.since;
         let has_slept = lull.is_quiet && !lull.is_over && self.rest(shared, lull, time, left);
-        let interval = if waited < FIRST_CHORES {
-            LONGEST_CHORE_INTERVAL
-        } else {
-            (waited / 2).min(LONGEST_CHORE_INTERVAL)
-        };
-        let does_chores = has_slept || time - self.habits.last_chores >= interval;
+        let does_chores = has_slept || time - self.last_chores >= chore_interval(waited);
         if does_chores {
-            self.habits.last_chores = time;
+            self.last_chores = time;
             self.attend(match if has_slept { now() - lull.since } else { waited } {
                 ..SLOW_TICK => Activity::Messaging,
                 quiet => Activity::Waiting { quiet_ms: quiet / 1_000_000 },
@@ -259,10 +284,9 @@ impl Station {
 
     /// Yields or sleeps if it is time to. Returns whether it slept.
     fn rest(&mut self, shared: &Shared, lull: &mut Lull, time: Nanos, left: Option<Nanos>) -> bool {
-        let habits = &mut self.habits;
-        let Some(spin) = habits.spin else { return false };
+        let Some(spin) = self.spin else { return false };
         let waited = time - lull.since;
-        let is_hogged = time < habits.hogged_until;
+        let is_hogged = self.habits.is_hogged(time);
         // Never at the first look: the caller has yet to hear of peers that were already gone.
         if waited > 0 && (waited >= spin || is_hogged) {
             if waited >= spin.saturating_add(PARK_AFTER) {
@@ -280,12 +304,7 @@ impl Station {
             self.engine.transport.disarm();
             return true;
         }
-        if habits.is_core_shared && !is_hogged {
-            habits.take_turns(time);
-        } else if waited >= lull.next_probe {
-            lull.next_probe = waited * 2;
-            habits.give_way(time, true);
-        }
+        self.habits.pause(time, is_probe_due(&mut lull.next_probe, waited));
         false
     }
 }

@@ -1,0 +1,135 @@
+//! Sends from a borrowed slice that may outlive the borrow. What cannot leave at once is copied.
+
+use super::Reach;
+use super::until::{Manner, until};
+use crate::matching::Key;
+use crate::protocol::{Engine, Interest, Mode, OpId, Region};
+use crate::station::{Attempt, Orphan, Visit, leave_orphan};
+use crate::{Error, Result};
+use std::sync::Arc;
+use std::time::Instant;
+use unisono_drivers::Flush;
+use unisono_drivers::lanes::Lanes;
+
+/// A send that is still under way. If this is dropped, the message is delivered all the same.
+#[derive(Debug)]
+pub struct Flight {
+    endpoint: u64,
+    id: OpId,
+    /// `None` once the operation is no longer this one's.
+    copy: Option<Arc<[u8]>>,
+}
+
+impl Drop for Flight {
+    fn drop(&mut self) {
+        if let Some(copy) = self.copy.take() {
+            leave_orphan(self.endpoint, Orphan::Request(self.id, Box::new(copy)));
+        }
+    }
+}
+
+/// A message for one or more ranks, which is copied at most once.
+pub struct Cargo<'a> {
+    bytes: &'a [u8],
+    copy: Option<Arc<[u8]>>,
+    mode: Mode,
+}
+
+impl<'a> Cargo<'a> {
+    #[inline(always)]
+    pub fn new(bytes: &'a [u8], manner: Manner) -> Self {
+        // A thread that keeps the endpoint cannot wait for itself, so what it sends itself is buffered.
+        let mode = if manner == Manner::Inline { Mode::Withdrawable } else { Mode::Unshown };
+        Self { bytes, copy: None, mode }
+    }
+}
+
+impl Visit<'_> {
+    /// Starts a send. Returns `None` if it has already left.
+    #[inline(always)]
+    pub(crate) fn launch_send(
+        &mut self,
+        key: Key,
+        cargo: &mut Cargo<'_>,
+    ) -> Result<Option<Flight>> {
+        if self.try_send_short(key, cargo.bytes) { Ok(None) } else { self.launch_long(key, cargo) }
+    }
+
+    /// The same, for a caller that does not depend on the receiver. Returns `None` if it cannot start.
+    #[inline(always)]
+    pub(crate) fn launch_send_unless_gone(
+        &mut self,
+        key: Key,
+        cargo: &mut Cargo<'_>,
+    ) -> Option<Option<Flight>> {
+        // No error is made, as the launcher would take the peer for the cause of a later failure.
+        let is_gone = self.core.is_doomed(key.peer.into());
+        if is_gone { None } else { self.launch_send(key, cargo).ok() }
+    }
+
+    #[inline(never)]
+    fn launch_long(&mut self, key: Key, cargo: &mut Cargo<'_>) -> Result<Option<Flight>> {
+        self.check_send(key)?;
+        // SAFETY: the operation is collected or moved to the copy before this returns.
+        let id = unsafe { self.start_send(key, Region::of(cargo.bytes), cargo.mode) };
+        if self.core.is_done(id) {
+            return self.core.collect(id).map(|_| None);
+        }
+        let copy = cargo.copy.get_or_insert_with(|| cargo.bytes.into()).clone();
+        // SAFETY: the flight holds the copy, and if dropped leaves it to the endpoint.
+        unsafe { self.core.rebase_send(id, Region::of(&copy)) };
+        Ok(Some(Flight { endpoint: self.endpoint_id(), id, copy: Some(copy) }))
+    }
+}
+
+/// Makes progress until an operation is done.
+#[inline(always)]
+pub fn attempt_end(engine: &mut Engine<Lanes>, id: OpId) -> Attempt<()> {
+    let has_moved = !engine.core.is_done(id) && engine.progress_for(id);
+    if engine.core.is_done(id) { Attempt::Done(()) } else { Attempt::Pending(has_moved) }
+}
+
+impl Flight {
+    /// Waits for the send's result, which is given once. It is `None` at the deadline.
+    pub async fn end(
+        &mut self,
+        handle: &impl Reach,
+        manner: Manner,
+        deadline: Option<Instant>,
+    ) -> Option<Result<()>> {
+        let interest = Interest::End(self.id);
+        let attempt = |engine: &mut Engine<Lanes>, _| match attempt_end(engine, self.id) {
+            Attempt::Done(()) => Attempt::Done(self.withdraw(engine)),
+            Attempt::Pending(has_moved) => Attempt::Pending(has_moved),
+        };
+        until(handle, manner, interest, deadline, attempt).await
+    }
+
+    /// Ends the flight now. [`Error::TimedOut`] says that the message will never be delivered.
+    pub fn withdraw(&mut self, engine: &mut Engine<Lanes>) -> Result<()> {
+        let _copy = self.copy.take().expect("a flight ends once");
+        if engine.core.is_done(self.id) {
+            return engine.core.collect(self.id).map(drop);
+        }
+        let is_delivered = engine.core.withdraw(self.id);
+        engine.pump(Flush::All);
+        is_delivered.then_some(()).ok_or(Error::TimedOut)
+    }
+}
+
+/// Sends `bytes`. At the deadline the message is withdrawn, as by `send_until`.
+#[inline(always)]
+pub async fn send(
+    handle: &impl Reach,
+    key: Key,
+    bytes: &[u8],
+    deadline: Option<Instant>,
+) -> Result<()> {
+    let launch =
+        |visit: &mut Visit<'_>| visit.launch_send(key, &mut Cargo::new(bytes, Manner::Polled));
+    let Some(mut flight) = handle.enter(launch)? else { return Ok(()) };
+    match flight.end(handle, Manner::Polled, deadline).await {
+        Some(result) => result,
+        None => handle.enter(|visit| flight.withdraw(visit)),
+    }
+}

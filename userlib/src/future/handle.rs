@@ -1,0 +1,74 @@
+//! The ways to hold an endpoint, so that what is built on one is written once for all.
+
+use crate::Endpoint;
+use crate::station::Visit;
+use std::rc::Rc;
+
+/// A hold on an endpoint: `&Endpoint` or `Rc<Endpoint>` on one thread, which take no lock, and
+/// [`SharedEndpoint`](super::SharedEndpoint) or a reference to it on many.
+#[expect(private_bounds, reason = "the inside is for this crate alone")]
+pub trait Handle: Reach + Clone {}
+
+impl<H: Reach + Clone> Handle for H {}
+
+/// The inside of a [`Handle`].
+pub(crate) trait Reach {
+    /// Whether other threads may want the endpoint, so that no wait may keep it.
+    const IS_SHARED: bool;
+
+    /// Lends the endpoint, unless it was itself on a loan that has ended. With `is_polite`, a
+    /// thread that waits for it has it next.
+    fn lend<R>(&self, is_polite: bool, work: impl FnOnce(&Endpoint) -> R) -> Option<R>;
+
+    #[inline(always)]
+    fn reach<R>(&self, work: impl FnOnce(&Endpoint) -> R) -> R {
+        self.lend(false, work).unwrap_or_else(|| outlived())
+    }
+
+    /// `work` must run no code of the program's.
+    #[inline(always)]
+    fn enter<R>(&self, work: impl FnOnce(&mut Visit<'_>) -> R) -> R {
+        self.reach(
+            #[inline(always)]
+            |endpoint| work(&mut endpoint.visit()),
+        )
+    }
+
+    /// Like [`enter`](Self::enter), for a destructor, which must not panic.
+    #[inline(always)]
+    fn tidy<R>(&self, work: impl FnOnce(&mut Visit<'_>) -> R) -> Option<R> {
+        self.lend(false, |endpoint| work(&mut endpoint.visit()))
+    }
+}
+
+#[cold]
+pub fn outlived() -> ! {
+    panic!("a SharedEndpoint was used after the call to `Endpoint::share` that lent it")
+}
+
+impl Reach for Endpoint {
+    const IS_SHARED: bool = false;
+
+    #[inline(always)]
+    fn lend<R>(&self, _: bool, work: impl FnOnce(&Endpoint) -> R) -> Option<R> {
+        Some(work(self))
+    }
+}
+
+impl<H: Reach> Reach for &H {
+    const IS_SHARED: bool = H::IS_SHARED;
+
+    #[inline(always)]
+    fn lend<R>(&self, is_polite: bool, work: impl FnOnce(&Endpoint) -> R) -> Option<R> {
+        H::lend(self, is_polite, work)
+    }
+}
+
+impl Reach for Rc<Endpoint> {
+    const IS_SHARED: bool = false;
+
+    #[inline(always)]
+    fn lend<R>(&self, _: bool, work: impl FnOnce(&Endpoint) -> R) -> Option<R> {
+        Some(work(self))
+    }
+}

@@ -1,0 +1,162 @@
+//! Group operations as futures, and groups for many threads.
+
+use super::pending::Staged;
+use super::{Call, Group};
+use crate::Endpoint;
+use crate::Result;
+use crate::collective::{CircleId, TaskId};
+use crate::future::until::Place;
+use crate::future::{Handle, Reach, SharedEndpoint, block_on};
+use crate::protocol::Interest;
+use crate::station::Goal;
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use unisono_uapi::Rank;
+
+/// A group operation in flight, as a future. It began when it was made, on copies of its buffers.
+///
+/// If it is dropped, this member has still taken part, so the group stays in step, and the output is
+/// left as it was. To keep the result through a `select!`, poll it by `&mut`.
+#[derive(Debug)]
+#[must_use = "the output is written when the future ends"]
+pub struct Running<'a, H: Handle> {
+    handle: H,
+    id: TaskId,
+    /// `None` once it has ended.
+    staged: Option<Staged>,
+    place: Place,
+    buffers: PhantomData<&'a mut [u8]>,
+}
+
+impl<H: Handle> Running<'_, H> {
+    fn start(handle: H, circle: CircleId, call: Call<'_>) -> Self {
+        let (id, staged) = handle.reach(|endpoint| Staged::launch(endpoint, circle, call));
+        Self { handle, id, staged: Some(staged), place: Place::default(), buffers: PhantomData }
+    }
+}
+
+impl<H: Handle> Unpin for Running<'_, H> {}
+
+impl<H: Handle> Future for Running<'_, H> {
+    type Output = Result<()>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        let Running { handle, id, staged, place, .. } = self.get_mut();
+        assert!(staged.is_some(), "the group operation has ended already");
+        let goal = Goal { interest: Interest::Task(*id), deadline: None };
+        ready!(place.poll(handle, goal, context, |engine, _| engine.attempt_task(*id)));
+        let result = handle.enter(|visit| visit.groups().collect(*id));
+        // SAFETY: the operation is done, and the call's borrows still hold.
+        staged.take().into_iter().for_each(|staged| unsafe { staged.deliver() });
+        Poll::Ready(result)
+    }
+}
+
+impl<H: Handle> Drop for Running<'_, H> {
+    fn drop(&mut self) {
+        self.place.vacate(&self.handle);
+        if let Some(staged) = self.staged.take() {
+            // If the endpoint is out of reach, the stage leaks, as the operation may still use it.
+            self.handle.tidy(|visit| {
+                visit.groups().give_up(self.id);
+                staged.orphan(visit, self.id)
+            });
+        }
+    }
+}
+
+impl<'e> Group<'e> {
+    /// Starts `call`, and returns the future of its end.
+    pub fn run_async<'a>(&self, call: Call<'a>) -> Running<'a, &'e Endpoint> {
+        Running::start(self.endpoint, self.circle, call)
+    }
+}
+
+/// A [`Group`] of a [`SharedEndpoint`], which is `Send` and `Sync`. All members must start the same
+/// operations in the same order, so give each task that runs some a group of its own.
+#[derive(Debug)]
+pub struct SharedGroup {
+    endpoint: SharedEndpoint,
+    circle: CircleId,
+    rank: Rank,
+    members: Arc<[Rank]>,
+    is_world: bool,
+}
+
+impl SharedEndpoint {
+    /// The group of all ranks. Every call gives the same group.
+    pub fn world(&self) -> SharedGroup {
+        self.with(|endpoint| SharedGroup::of(self, endpoint.world()))
+    }
+}
+
+impl SharedGroup {
+    fn of(endpoint: &SharedEndpoint, mut group: Group<'_>) -> Self {
+        // The duty to leave the group passes on.
+        let is_world = std::mem::replace(&mut group.is_world, true);
+        let (circle, rank, members) = (group.circle, group.rank, group.members.clone());
+        Self { endpoint: endpoint.clone(), circle, rank, members, is_world }
+    }
+
+    /// This member's rank in the group.
+    pub fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    /// The number of members.
+    pub fn size(&self) -> u32 {
+        self.members.len() as u32
+    }
+
+    /// Each member's rank in the job.
+    pub fn members(&self) -> &[Rank] {
+        &self.members
+    }
+
+    /// Lends the group itself. Every other thread and future is held up until `work` returns.
+    pub fn with<R>(&self, work: impl FnOnce(&Group<'_>) -> R) -> R {
+        self.endpoint.with(|endpoint| work(&Group::at(endpoint, self.circle, true)))
+    }
+
+    /// Shares the group that `make` derives from this one, as by [`Group::subset`] or
+    /// [`Group::split`]. It holds the endpoint meanwhile, as [`with`](Self::with) does.
+    ///
+    /// # Panics
+    /// If `make` returns a group of another endpoint.
+    pub fn derive(
+        &self,
+        make: impl for<'e> FnOnce(&Group<'e>) -> Result<Option<Group<'e>>>,
+    ) -> Result<Option<Self>> {
+        self.with(|parent| {
+            Ok(make(parent)?.map(|group| {
+                assert!(std::ptr::eq(group.endpoint, parent.endpoint), "it is another endpoint's");
+                Self::of(&self.endpoint, group)
+            }))
+        })
+    }
+
+    /// Like [`Group::duplicate`].
+    pub fn duplicate(&self) -> Self {
+        self.with(|group| Self::of(&self.endpoint, group.duplicate()))
+    }
+
+    /// Like [`Group::run`], on copies of the buffers.
+    pub fn run(&self, call: Call<'_>) -> Result<()> {
+        block_on(self.run_async(call))
+    }
+
+    /// Starts `call`, and returns the future of its end.
+    pub fn run_async<'a>(&self, call: Call<'a>) -> Running<'a, SharedEndpoint> {
+        Running::start(self.endpoint.clone(), self.circle, call)
+    }
+}
+
+impl Drop for SharedGroup {
+    fn drop(&mut self) {
+        if !self.is_world {
+            self.endpoint.tidy(|visit| visit.leave(self.circle, true));
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! A message that has been received, and the way to answer it.
+
+use super::codec::{Draft, decode, decode_into};
+use super::key;
+use crate::future::Reach;
+use crate::future::flight::Cargo;
+use crate::future::until::Manner;
+use crate::future::whole::Taken;
+use crate::{Buffer, Handle, Result, SharedEndpoint, Status};
+use serde::{Deserialize, Serialize};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use unisono_uapi::mailbox::Head;
+use unisono_uapi::{Rank, Tag};
+
+/// No ticket has this value.
+const NO_TICKET: u64 = 0;
+
+/// A well-formed message, in the receiver's room or in a buffer of its own.
+#[derive(Debug)]
+pub struct Contents {
+    pub head: Head,
+    status: Status,
+    buffer: Option<Buffer>,
+}
+
+impl Contents {
+    #[inline(always)]
+    pub fn of(taken: Taken<Status>, room: &[u8]) -> Option<Self> {
+        let (status, buffer) = match taken {
+            Taken::Read(status) => (status, None),
+            Taken::InBuffer(status, buffer) => (status, Some(buffer)),
+        };
+        let (head, _) = Head::split(&buffer.as_deref().unwrap_or(room)[..status.bytes])?;
+        Some(Self { head, status, buffer })
+    }
+
+    #[inline(always)]
+    pub fn body<'a>(&'a self, room: &'a [u8]) -> &'a [u8] {
+        &self.buffer.as_deref().unwrap_or(room)[self.head.bytes()..self.status.bytes]
+    }
+}
+
+/// A post, request or broadcast, which lies in its mailbox's reusable buffer.
+///
+/// If a request is dropped unanswered, its sender gets [`Fault::Declined`](super::Fault::Declined).
+#[derive(Debug)]
+pub struct Letter<'a, H: Handle = SharedEndpoint> {
+    handle: &'a H,
+    contents: Contents,
+    room: &'a [u8],
+    /// Atomic only so that a letter can be borrowed across an `await`. The sender takes one reply,
+    /// however many threads race to give it.
+    ticket: AtomicU64,
+}
+
+/// The right to answer one request later, from anywhere that the handle can go.
+///
+/// If it is dropped unused, the sender gets [`Fault::Declined`](super::Fault::Declined).
+#[derive(Debug)]
+pub struct Replier<H: Handle = SharedEndpoint> {
+    handle: H,
+    to: Rank,
+    ticket: Option<Tag>,
+}
+
+/// Never waits and never fails: a client that is slow or gone is no trouble of the server's.
+#[inline(always)]
+fn answer(handle: &impl Reach, to: Rank, ticket: Tag, payload: &[u8]) {
+    let mut cargo = Cargo::new(payload, Manner::Polled);
+    drop(handle.tidy(|visit| visit.launch_send_unless_gone(key(to, ticket), &mut cargo)));
+}
+
+#[cold]
+fn decline(handle: &impl Reach, to: Rank, ticket: Tag) {
+    answer(handle, to, ticket, &[Head::Declined.kind()]);
+}
+
+impl<'a, H: Handle> Letter<'a, H> {
+    #[inline(always)]
+    pub(super) fn new(handle: &'a H, contents: Contents, room: &'a [u8]) -> Self {
+        let ticket = if let Head::Request(ticket) = contents.head { ticket.0 } else { NO_TICKET };
+        Self { handle, contents, room, ticket: ticket.into() }
+    }
+
+    /// The rank that sent it.
+    #[inline]
+    pub fn source(&self) -> Rank {
+        self.contents.status.source
+    }
+
+    /// Its encoded value.
+    #[inline(always)]
+    pub fn bytes(&self) -> &[u8] {
+        self.contents.body(self.room)
+    }
+
+    /// Its value, whose `&str` and `&[u8]` fields borrow from the letter. After
+    /// [`Fault::Decode`](super::Fault::Decode) it can be read as another type.
+    #[inline(always)]
+    pub fn read<'b, T: Deserialize<'b>>(&'b self) -> Result<T> {
+        decode(self.source(), self.bytes())
+    }
+
+    /// Like [`read`](Self::read), and a `String`, `Vec` or [`Bytes`](super::Bytes) keeps its memory.
+    #[inline]
+    pub fn read_into<'b, T: Deserialize<'b>>(&'b self, place: &mut T) -> Result<()> {
+        decode_into(self.source(), self.bytes(), place)
+    }
+
+    /// Whether its sender waits for a reply.
+    #[inline]
+    pub fn is_request(&self) -> bool {
+        self.contents.head != Head::Post
+    }
+
+    #[inline(always)]
+    fn take_ticket(&self) -> Option<Tag> {
+        let ticket = self.ticket.load(Relaxed);
+        self.ticket.store(NO_TICKET, Relaxed);
+        (ticket != NO_TICKET).then_some(Tag(ticket))
+    }
+
+    /// Answers a request. It never waits, and fails only if `value` cannot be encoded. A second
+    /// reply goes nowhere, as does one to a post, or to a sender that has given up or gone.
+    #[inline]
+    pub fn reply<T: Serialize + ?Sized>(&self, value: &T) -> Result<()> {
+        let draft = Draft::of(Head::Reply, value)?;
+        if let Some(ticket) = self.take_ticket() {
+            answer(self.handle, self.source(), ticket, &draft);
+        }
+        Ok(())
+    }
+
+    /// Takes over the duty to [`reply`](Self::reply), so that the mailbox can go on receiving.
+    pub fn replier(&self) -> Replier<H> {
+        Replier { handle: self.handle.clone(), to: self.source(), ticket: self.take_ticket() }
+    }
+}
+
+impl<H: Handle> Drop for Letter<'_, H> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Some(ticket) = self.take_ticket() {
+            decline(self.handle, self.source(), ticket);
+        }
+    }
+}
+
+impl<H: Handle> Replier<H> {
+    /// Like [`Letter::reply`].
+    pub fn reply<T: Serialize + ?Sized>(mut self, value: &T) -> Result<()> {
+        let draft = Draft::of(Head::Reply, value)?;
+        if let Some(ticket) = self.ticket.take() {
+            answer(&self.handle, self.to, ticket, &draft);
+        }
+        Ok(())
+    }
+}
+
+impl<H: Handle> Drop for Replier<H> {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket {
+            decline(&self.handle, self.to, ticket);
+        }
+    }
+}

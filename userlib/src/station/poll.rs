@@ -1,0 +1,278 @@
+//! One poll of a future: try, spin as a lookout, or go to sleep. And what a visit owes the sleepers.
+
+use super::wait::{Habits, chore_interval, is_probe_due};
+use super::{Attempt, Look, SUMMONED, Shared, Station, Visit, WATCHED};
+use crate::protocol::{Engine, Interest, Sleeper};
+use std::cell::RefCell;
+use std::task::Waker;
+use std::time::Instant;
+use unisono_drivers::lanes::Lanes;
+use unisono_drivers::{Flush, Nanos, Transport, now};
+use unisono_uapi::status::Activity;
+
+/// Attempts in one poll, while each moves something.
+const ATTEMPTS_PER_POLL: u32 = 32;
+/// After so many futures in a row were ready at once, one yields, so that a flood of messages
+/// starves no other task.
+const LONGEST_STREAK: u32 = 128;
+/// A future that is polled unwoken this soon after going to sleep has an executor that spins.
+const SPINNING_EXECUTOR: Nanos = 20_000;
+
+thread_local! {
+    /// What lookouts have learnt about this thread's core. A task may move, and the core does not.
+    static HABITS: RefCell<Habits> = const { RefCell::new(Habits::new()) };
+}
+
+/// What a future waits for.
+#[derive(Clone, Copy, Debug)]
+pub struct Goal {
+    pub interest: Interest,
+    pub deadline: Option<Instant>,
+}
+
+/// How a poll ends.
+pub enum Turn<R> {
+    Ready(R),
+    TimedOut,
+    /// The future is to be polled again soon.
+    Again,
+    /// The same, after a [`Pause`].
+    Later(Pause),
+    Asleep,
+}
+
+/// A chance for other threads to run, which is given outside the station.
+pub struct Pause {
+    time: Nanos,
+    is_probe: bool,
+}
+
+impl Pause {
+    pub fn take(self) {
+        HABITS.with_borrow_mut(|habits| habits.pause(self.time, self.is_probe));
+    }
+}
+
+/// The lookouts' spinning since anything last moved.
+#[derive(Debug, Default)]
+pub struct Vigil {
+    /// 0 until the next look.
+    since: Nanos,
+    next_probe: Nanos,
+    polls_until_look: u32,
+    polls_per_look: u32,
+    streak: u32,
+    /// The lookouts have just gone to sleep, and nobody has taken their place yet.
+    is_ended: bool,
+    ended_at: Nanos,
+}
+
+impl Vigil {
+    #[inline]
+    fn restart(&mut self) {
+        (self.since, self.polls_until_look) = (0, self.polls_per_look);
+    }
+}
+
+impl Visit<'_> {
+    /// Polls the future that is known as `own`, once it has been pending. A waker that it had is
+    /// left in `stale`, to be dropped outside the station.
+    #[inline(always)]
+    pub fn poll<R>(
+        &mut self,
+        own: &mut Option<Sleeper>,
+        goal: Goal,
+        (waker, stale): (&Waker, &mut Option<Waker>),
+        mut attempt: impl FnMut(&mut Engine<Lanes>, Look) -> Attempt<R>,
+    ) -> Turn<R> {
+        let station = &mut *self.station;
+        match *own {
+            Some(future) if station.sleepers.is_asleep(future) => *stale = station.disturb(future),
+            None if station.vigil.streak >= LONGEST_STREAK => {
+                station.vigil.streak = 0;
+                return Turn::Again;
+            }
+            _ => {}
+        }
+        station.engine.transport.flush(Flush::All);
+        // Each change that `look` makes is followed by another attempt.
+        let mut verdict = None;
+        let turn = 'poll: loop {
+            for _ in 0..ATTEMPTS_PER_POLL {
+                match attempt(&mut station.engine, Look::Thorough) {
+                    Attempt::Done(result) => break 'poll Turn::Ready(result),
+                    Attempt::Pending(true) => station.vigil.since = 0,
+                    Attempt::Pending(false) => break,
+                }
+            }
+            match verdict {
+                Some(Turn::TimedOut) => break Turn::TimedOut,
+                Some(turn) => return turn,
+                None => {}
+            }
+            let future = *own.get_or_insert_with(|| station.enrol());
+            let is_over = goal.deadline.is_some_and(|deadline| deadline <= Instant::now());
+            if !is_over && station.spins_on(future) {
+                return Turn::Again;
+            }
+            verdict = Some(station.look(self.shared, future, goal, waker, is_over));
+        };
+        station.vigil.streak += 1;
+        if let Some(future) = own.take() {
+            if station.sleepers.is_asleep(future) {
+                // It is this poll's waker, so this is not its last clone.
+                drop(station.sleepers.rouse(future, &mut station.engine));
+            }
+            station.sleepers.release(future);
+        }
+        turn
+    }
+
+    /// Forgets a pending future. The waker must be dropped outside the station.
+    pub fn forget_future(&mut self, future: Sleeper) -> Option<Waker> {
+        let Station { sleepers, engine, .. } = &mut *self.station;
+        let waker = sleepers.rouse(future, engine);
+        sleepers.release(future);
+        waker
+    }
+}
+
+/// Those to be woken once the station is left. One alone needs no allocation.
+#[derive(Default)]
+pub(super) struct Woken {
+    futures: (Option<Waker>, Vec<Waker>),
+    has_keeper: bool,
+}
+
+impl Woken {
+    pub fn take(station: &mut Station) -> Self {
+        let woken = &mut station.sleepers.woken;
+        let futures = (woken.pop(), if woken.is_empty() { Vec::new() } else { woken.split_off(0) });
+        Self { futures, has_keeper: false }
+    }
+
+    pub fn wake(self, shared: &Shared) {
+        if self.has_keeper {
+            shared.gate.post(SUMMONED);
+            shared.pace.summon();
+        }
+        self.futures.1.into_iter().chain(self.futures.0).for_each(Waker::wake);
+    }
+}
+
+impl Station {
+    /// Ends a visit with somebody watching for the sleepers.
+    pub(super) fn hand_over(&mut self, shared: &Shared) -> Woken {
+        self.sleepers.collect(&mut self.engine);
+        let has_keeper = self.relieve(shared);
+        self.serve_poller(shared);
+        if !self.sleepers.has_any() && !self.is_poller_armed() {
+            shared.gate.take(WATCHED);
+        }
+        Woken { has_keeper, ..Woken::take(self) }
+    }
+
+    #[inline]
+    fn enrol(&mut self) -> Sleeper {
+        self.vigil.streak = 0;
+        self.vigil.restart();
+        self.sleepers.enrol()
+    }
+
+    /// Ends the sleep of a future that is polled unwoken.
+    #[cold]
+    fn disturb(&mut self, future: Sleeper) -> Option<Waker> {
+        if !self.sleepers.has_lookout() && now() - self.vigil.ended_at < SPINNING_EXECUTOR {
+            self.vigil.restart();
+        }
+        self.sleepers.rouse(future, &mut self.engine)
+    }
+
+    /// Whether `future` is a lookout that need not look around yet.
+    #[inline(always)]
+    fn spins_on(&mut self, future: Sleeper) -> bool {
+        if !self.sleepers.has_lookout() {
+            self.sleepers.appoint(future);
+        }
+        if self.vigil.polls_until_look == 0 || !self.sleepers.is_lookout(future) {
+            return false;
+        }
+        self.vigil.polls_until_look -= 1;
+        // Its own attempt may have polled only its own peer.
+        if self.sleepers.has_any() && self.engine.progress(Flush::All) {
+            self.vigil.since = 0;
+        }
+        true
+    }
+
+    /// The slow part of a poll.
+    #[inline(never)]
+    fn look<R>(
+        &mut self,
+        shared: &Shared,
+        future: Sleeper,
+        goal: Goal,
+        waker: &Waker,
+        is_over: bool,
+    ) -> Turn<R> {
+        if is_over || self.sleepers.is_lookout(future) {
+            let pause = self.keep_vigil(is_over);
+            match pause {
+                _ if is_over => return Turn::TimedOut,
+                Some(pause) => return Turn::Later(pause),
+                None => self.sleepers.dismiss_lookouts(),
+            }
+        }
+        self.sleepers.lull(future, waker.clone(), goal.interest, goal.deadline, &mut self.engine);
+        shared.gate.post(WATCHED);
+        self.vigil.is_ended = !self.sleepers.has_lookout();
+        Turn::Asleep
+    }
+
+    /// Polls every peer and does the chores that are due. Returns `None` if it is time to sleep.
+    fn keep_vigil(&mut self, is_over: bool) -> Option<Pause> {
+        let time = now();
+        let waited = if self.vigil.since == 0 { 0 } else { time - self.vigil.since };
+        // With no spinning at all, the chores are left to whoever takes the lookout's place.
+        if (self.spin != Some(0) || is_over) && time - self.last_chores >= chore_interval(waited) {
+            self.last_chores = time;
+            self.attend(Activity::Messaging);
+        }
+        let has_moved = self.engine.progress(Flush::All);
+        let vigil = &mut self.vigil;
+        if has_moved || vigil.since == 0 {
+            (vigil.since, vigil.next_probe) = (time, Habits::FIRST_PROBE);
+        }
+        let waited = time - vigil.since;
+        let (spins, is_hogged) = HABITS.with_borrow(|it| (it.spins_per_look(), it.is_hogged(time)));
+        vigil.polls_per_look = if self.spin == Some(0) { 0 } else { spins - 1 };
+        if !has_moved && self.spin.is_some_and(|spin| waited >= spin || is_hogged) {
+            (vigil.polls_until_look, vigil.ended_at) = (0, time);
+            return None;
+        }
+        vigil.polls_until_look = vigil.polls_per_look;
+        let is_probe = self.spin.is_some() && is_probe_due(&mut vigil.next_probe, waited);
+        Some(Pause { time, is_probe })
+    }
+
+    /// Sees to it that somebody watches for the sleepers. Returns whether that must be the keeper.
+    fn relieve(&mut self, shared: &Shared) -> bool {
+        let is_driven = self.is_driven();
+        let is_ended = std::mem::take(&mut self.vigil.is_ended);
+        if !self.sleepers.has_any() {
+            return false;
+        }
+        if !self.sleepers.has_lookout() {
+            if is_ended || is_driven && self.spin == Some(0) {
+                return !is_driven;
+            }
+            self.sleepers.find_lookout(&mut self.engine);
+            self.vigil.restart();
+        }
+        // A lookout's task may be busy with something else, and then the keeper steps in soon.
+        if self.sleepers.has_any() {
+            shared.pace.hurry();
+        }
+        false
+    }
+}
