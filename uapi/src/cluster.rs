@@ -7,6 +7,7 @@
 
 use crate::control::{Card, Departure};
 use crate::named::Ticket;
+use crate::names::{Holder, Name, Request};
 use crate::status::NodeStatus;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -62,6 +63,39 @@ pub struct Seat {
 /// All the seats of one node.
 pub type Seats = BTreeMap<JobName, Vec<Seat>>;
 
+/// What a daemon says of the mailboxes, segments and groups of its ranks.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum NameNews {
+    /// No rank of the sender's but these holds anything.
+    Tenants(Vec<Ticket>),
+    /// All the claims and joins of one rank.
+    Holdings(JobName, Ticket, Vec<Request>),
+    /// A claim, release, join or leave that has been granted.
+    Change(JobName, Ticket, Request),
+    /// The rank has left, with all that it held.
+    Gone(JobName, Ticket),
+}
+
+/// What a daemon asks about a name, once it has sent all its [`NameNews`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum NameQuestion {
+    /// Who holds it.
+    Holder(Name),
+    /// Who stands in the way of this holder's claim.
+    Rival(Name, Holder),
+    /// Nothing, once the other's watchers of this set are up to date.
+    Spread(Name),
+}
+
+/// Somebody else who wants a name. The later kind is the weightier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Rival {
+    /// It is asking for the name, and goes first.
+    Claims,
+    /// It has the name.
+    Holds(Holder),
+}
+
 /// What one daemon may ask another.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Question {
@@ -69,6 +103,8 @@ pub enum Question {
     Seats(JobName),
     /// Its status, with this user's ranks, or for `None` everybody's.
     Status(Option<u32>),
+    /// About a name in a job. Answered by [`Answer::Rival`].
+    Name(JobName, NameQuestion),
 }
 
 /// The answer to the [`Question`] of the same name.
@@ -78,6 +114,8 @@ pub enum Answer {
     Seats(Vec<Seat>),
     /// The status.
     Status(NodeStatus),
+    /// Who else has or wants the name.
+    Rival(Option<Rival>),
 }
 
 /// From the daemon that dialled. The other sends back pairs of a question's number and its [`Answer`].
@@ -91,4 +129,6 @@ pub enum ToNode {
     Seats(Seats),
     /// A numbered question.
     Ask(u64, Question),
+    /// News of the names that the caller's ranks hold.
+    Names(NameNews),
 }

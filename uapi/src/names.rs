@@ -2,7 +2,7 @@
 //!
 //! The service keeps nothing that its ranks do not know. One that restarts or moves is told again.
 
-use crate::{Context, Rank};
+use crate::Rank;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -10,8 +10,8 @@ use std::fmt;
 pub const MAX_NAME_BYTES: usize = 255;
 /// The most names, memberships, watches and waiting look-ups of one rank, all together.
 pub const MAX_ENTRIES: usize = 100_000;
-/// Carries [`ToService`] and [`FromService`] in a job whose names are served by one of its ranks.
-pub const CONTEXT: Context = Context::FIRST_RESERVED;
+/// The most members of a set.
+pub const MAX_MEMBERS: usize = 500_000;
 
 /// What a name stands for. Equal texts in different spaces are different names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -104,6 +104,11 @@ impl Request {
         }
     }
 
+    /// Whether it may count towards [`MAX_ENTRIES`].
+    pub fn adds_entry(&self) -> bool {
+        matches!(self, Self::Claim(..) | Self::Await(_) | Self::Join(..) | Self::Watch(_))
+    }
+
     /// The request that undoes this one, or that this one undoes.
     pub fn opposite(&self) -> Option<Self> {
         Some(match self.clone() {
@@ -144,6 +149,9 @@ pub enum Refusal {
         "this rank has {MAX_ENTRIES} names, memberships and waiting look-ups, which is the limit"
     )]
     TooMany,
+    /// The set is at [`MAX_MEMBERS`].
+    #[error("the group has {MAX_MEMBERS} members, which is the limit")]
+    Crowded,
     /// The service cannot be had, for this reason.
     #[error("names are not being served: {0}")]
     Unavailable(String),
@@ -182,4 +190,17 @@ pub enum FromService {
     },
     /// The rank was too slow to answer a change. It hears of no more until it watches again.
     Lapsed(Name),
+}
+
+/// Between the ranks of a job with no agent, where the lowest rank that is left serves the names.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum AmongRanks {
+    /// To that rank.
+    Up(ToService),
+    /// From it.
+    Down(FromService),
+    /// The sender has taken over, and waits to be told what the receiver holds.
+    Summons,
+    /// The sender has told all that it holds.
+    Restored,
 }

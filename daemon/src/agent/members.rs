@@ -134,7 +134,7 @@ impl node::Member for Member {
         (Place { job: plan.job, size: plan.host_of.len() as u32, rank: self.rank }, None)
     }
 
-    fn hear(&mut self, message: FromRank) -> Result<(), Refusal> {
+    async fn hear(&mut self, message: FromRank) -> Result<(), Refusal> {
         self.members.launcher.send(&match message {
             FromRank::Card(card) => FromAgent::Card(self.rank, card),
             FromRank::Blames(other) => FromAgent::Blames(self.rank, other),

@@ -59,7 +59,7 @@ pub trait Member: Send + 'static {
     fn place(&self) -> (Place, Option<String>);
 
     /// Takes a message that is about the job.
-    fn hear(&mut self, message: FromRank) -> Result<(), Refusal>;
+    fn hear(&mut self, message: FromRank) -> impl Future<Output = Result<(), Refusal>> + Send;
 
     /// Waits for encoded messages for the rank. Cancelling it loses nothing.
     fn news(&mut self) -> impl Future<Output = Result<Vec<u8>, Refusal>> + Send;

@@ -144,7 +144,7 @@ impl Node {
                     inquiries.answer(&report)
                 }
                 // A program may make names as fast as it likes. Their number is what has a limit.
-                Event::Message(message @ FromRank::Names(_)) => member.hear(message)?,
+                Event::Message(message @ FromRank::Names(_)) => member.hear(message).await?,
                 Event::Message(_) if !allowance.take(Instant::now()) => {
                     return Err(Reason::Flood.because(format_args!(
                         "it sent more than {} messages a second",
@@ -156,7 +156,7 @@ impl Node {
                     connection.drain().await?;
                     borrowing = self.lend(borrowing, message, client, connection)?;
                 }
-                Event::Message(message) => member.hear(message)?,
+                Event::Message(message) => member.hear(message).await?,
             }
         }
     }

@@ -1,6 +1,9 @@
 //! The name service, under each way of starting a job.
 
 use super::*;
+use crate::hosts::{among_hosts, this_test};
+use crate::nodes::{Daemon, on};
+use std::io::Write;
 use unisono::names::{self, Answer, Holder, Name, Request, Space};
 
 fn name(text: impl ToString) -> Name {
@@ -68,7 +71,8 @@ fn threads_of_a_test_share_names() {
 #[test]
 fn ranks_of_two_hosts_make_thousands_of_names() {
     as_rank(|endpoint| contend(endpoint, 2000));
-    Job::of_this_test("-n 3").succeed();
+    let Some(rsh) = among_hosts("2") else { return };
+    Job::of_this_test(&format!("-n 3 {}", network::across(&rsh, 2))).succeed();
 }
 
 #[test]
@@ -106,4 +110,69 @@ fn a_stopped_watcher_delays_a_join_and_a_killed_rank_loses_its_names() {
     });
     let ended = Job::of_this_test("-n 2 --keep-going").end().expect(137, "rank 1");
     assert!(ended.out.contains("taken over"), "{}", ended.err);
+}
+
+#[test]
+fn without_an_agent_the_lowest_rank_that_is_left_serves_the_names() {
+    as_rank(|endpoint| contend(endpoint, 300));
+    let Some(mpiexec) = installed("mpiexec.hydra", "mpich") else { return };
+    let Some(rsh) = among_hosts("2") else { return };
+    let mut command = Command::new(mpiexec);
+    command.args(["-launcher", "rsh", "-launcher-exec", &rsh, "-hosts", "h1:2,h2:2", "-n", "4"]);
+    Job::start(command.args(this_test()).env(engines::RANK_MARK, "1").stdin(Stdio::null()))
+        .succeed();
+}
+
+/// Starts this test as a rank of a named job of three.
+fn member(daemon: &Daemon, rank: u32) -> Job {
+    let mut command = on(daemon.host, "env");
+    command.args(["UNISONO_JOB=job", "UNISONO_SIZE=3", &format!("UNISONO_RANK={rank}")]);
+    Job::start(
+        command.args(this_test()).env("UNISONO_DAEMON", &daemon.socket).stdin(Stdio::piped()),
+    )
+}
+
+#[test]
+fn daemons_keep_a_name_unique_across_their_cluster() {
+    as_rank(|endpoint| contend(endpoint, 300));
+    let Some(_) = among_hosts("2") else { return };
+    let daemons = Daemon::cluster(2, "");
+    let members = [(0, 0), (1, 1), (1, 2)].map(|(host, rank)| member(&daemons[host], rank));
+    members.into_iter().for_each(|member| drop(member.succeed()));
+}
+
+#[test]
+fn names_outlive_their_daemon_and_not_their_owner() {
+    as_rank(|endpoint| {
+        for order in std::io::stdin().lines().map(std::result::Result::unwrap) {
+            let request = match order.split_once(' ').unwrap() {
+                ("claim", text) => Request::Claim(name(text), 0),
+                ("await", text) => Request::Await(name(text)),
+                (_, text) => Request::Lookup(name(text)),
+            };
+            println!("= {:?}", ask(endpoint, request));
+        }
+        Ok(())
+    });
+    let Some(_) = among_hosts("2") else { return };
+    let order = |job: &mut Job, order: &str| {
+        writeln!(job.launcher.stdin.as_ref().unwrap(), "{order}").unwrap();
+        job.next_line("=")
+    };
+    let mut daemons = Daemon::cluster(2, "");
+    let [mut near, mut far] = [0, 1].map(|rank| member(&daemons[rank], rank as u32));
+    assert_eq!(order(&mut near, "claim a"), "Done");
+    assert!(order(&mut far, "await a").starts_with("Found"));
+    daemons[0].kill();
+    assert!(order(&mut far, "claim a").starts_with("Taken"));
+    // Now only the owner knows.
+    daemons[1].kill();
+    writeln!(near.launcher.stdin.as_ref().unwrap(), "claim b").unwrap();
+    daemons.iter_mut().for_each(Daemon::revive);
+    assert_eq!(near.next_line("="), "Done");
+    assert!(order(&mut far, "await b").starts_with("Found"));
+    assert!(order(&mut far, "claim a").starts_with("Taken"));
+    near.signal(Signal::KILL);
+    eventually(|| order(&mut far, "find a") == "Missing");
+    assert_eq!(order(&mut far, "claim b"), "Done");
 }

@@ -3,6 +3,7 @@
 use super::bypass::{Bypass, Lender};
 use super::daemon::{Daemon, Event};
 use super::named::Roll;
+use super::stewardship::Stewardship;
 use super::wire::Wire;
 use super::{Agent, report};
 use crate::Gone;
@@ -32,6 +33,8 @@ pub struct Control {
     daemon: Option<Daemon>,
     /// Present in a named job.
     roll: Option<Roll>,
+    /// Present if the job's ranks serve its names themselves.
+    stewardship: Option<Stewardship>,
     bypass: Bypass,
     /// Keeps the job's module in this host's daemon.
     pub(super) module_line: Option<Line>,
@@ -52,7 +55,8 @@ impl Control {
         let watcher = epoll::create(epoll::CreateFlags::CLOEXEC).doing("making an epoll set")?;
         let watcher = Arc::new(watcher);
         let agent = agent.map(|agent| Wire::new(agent.line, &watcher)).transpose()?;
-        Ok(Self { place, watcher, agent, daemon: None, roll: None, bypass, module_line: None })
+        let (daemon, roll, stewardship, module_line) = Default::default();
+        Ok(Self { place, watcher, agent, daemon, roll, stewardship, bypass, module_line })
     }
 
     fn daemon_wire(&self) -> Option<&Arc<Wire>> {
@@ -60,11 +64,14 @@ impl Control {
     }
 
     /// Shows the names desk the way to the job's service. A lone rank's serves itself.
-    pub(super) fn lead_to_names(&mut self, engine: &mut Engine<Lanes>) {
+    pub(super) fn lead_to_names(&mut self, engine: &mut Engine<Lanes>) -> io::Result<()> {
         let daemon = self.daemon_wire().filter(|_| self.roll.is_some());
         if let Some(wire) = self.agent.as_ref().or(daemon) {
             engine.core.names.connect(wire.courier());
+        } else if self.place.size > 1 {
+            self.stewardship = Some(Stewardship::new(engine, &self.watcher)?);
         }
+        Ok(())
     }
 
     /// Calls on the daemon, as a rank of some launcher's job. Where none has ever made its
@@ -150,6 +157,11 @@ impl Control {
     /// Acts on whatever has come, at the cost of one system call if nothing has.
     pub fn attend(&mut self, engine: &mut Engine<Lanes>, activity: Activity) {
         self.pass_on_notices(&mut engine.transport);
+        if let Some(stewardship) = &mut self.stewardship
+            && engine.core.names.is_stale(now)
+        {
+            stewardship.catch_up(engine);
+        }
         engine.core.names.note_reading(now);
         self.agent.iter().chain(self.daemon_wire()).for_each(|wire| wire.flush());
         let mut event = [MaybeUninit::uninit()];
@@ -163,6 +175,7 @@ impl Control {
     pub fn catch_up(&mut self, engine: &mut Engine<Lanes>, activity: Activity) {
         while self.hear_agent(engine, &activity).is_some() {}
         while self.hear_daemon(engine, &activity).is_some() {}
+        self.stewardship.iter_mut().for_each(|stewardship| stewardship.attend(engine));
     }
 
     fn hear_agent(&mut self, engine: &mut Engine<Lanes>, activity: &Activity) -> Option<()> {

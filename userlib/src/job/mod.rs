@@ -11,6 +11,7 @@ mod network;
 mod pmi;
 mod rdma;
 mod report;
+mod stewardship;
 mod wire;
 
 pub use agent::Agent;
@@ -150,7 +151,7 @@ fn assemble(
 
     let mut control = Control::new(place, agent, bypass)?;
     control.module_line = module_line;
-    control.lead_to_names(&mut engine);
+    control.lead_to_names(&mut engine)?;
     if let Some(socket) = settings.daemon.as_ref().filter(|_| is_launched) {
         control.visit(socket)?;
     }

@@ -91,7 +91,7 @@ impl NamedJob {
         let greeting = [FromRank::Resume(self.name.clone(), ticket), FromRank::Card(card)];
         line.send(&greeting[1]);
         control.enrol(socket, line, &greeting, Roll::new(place.rank, settings))?;
-        control.lead_to_names(&mut engine);
+        control.lead_to_names(&mut engine)?;
         Endpoint::new(place.rank, place.size, engine, control, settings)
     }
 

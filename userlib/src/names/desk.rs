@@ -20,6 +20,9 @@ pub struct Ticket(u64);
 pub trait Courier: Debug + Send {
     /// If the way is lost, so is the message.
     fn carry(&mut self, message: ToService);
+
+    /// Takes a note from another rank, which only a job without an agent has a use for.
+    fn take_in(&mut self, _from: Rank, _note: AmongRanks) {}
 }
 
 /// This rank's copy of a set.
@@ -234,6 +237,27 @@ impl Desk {
             self.settle(number, Answer::Refused(Refusal::Unavailable(why.into())));
         }
         self.watches.retain(|_, watch| watch.copy.is_some());
+    }
+
+    /// Whether it has a use for the service's news.
+    pub fn is_listening(&self) -> bool {
+        !self.watches.is_empty() || self.questions.values().rev().any(|it| it.answer.is_none())
+    }
+
+    /// Takes the body of a note from another rank.
+    #[cold]
+    pub fn take_note(&mut self, from: Rank, body: &[u8]) -> Result<(), &'static str> {
+        let note =
+            postcard::from_bytes(body).map_err(|_| "it sent a malformed note about names")?;
+        if let Route::Far(courier) = &mut self.route {
+            courier.take_in(from, note);
+        }
+        Ok(())
+    }
+
+    /// Whether it has a copy of a set, which is not [fresh](Self::is_fresh).
+    pub fn is_stale(&self, now: impl FnOnce() -> Nanos) -> bool {
+        !self.watches.is_empty() && !self.is_fresh(now())
     }
 
     /// Says that all news is about to be read.

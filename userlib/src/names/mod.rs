@@ -3,12 +3,14 @@
 //! A rank asks at its [`Desk`]. Whoever serves the job's names keeps a [`Table`].
 
 mod desk;
+mod steward;
 mod table;
 #[cfg(test)]
 mod tests;
 
 pub use desk::{Courier, Desk, Members, Ticket};
-pub use table::Table;
+pub(crate) use steward::Steward;
+pub use table::{Table, WATCHER_PATIENCE};
 pub use unisono_uapi::names::{Answer, Holder, Name, Refusal, Request, Space};
 
 use crate::protocol::Engine;

@@ -131,6 +131,16 @@ impl Table {
         self.holders.get(name)?.first().copied()
     }
 
+    /// The version of the latest change to any set.
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    /// Whether every watcher of `set` has its changes up to `version`.
+    pub fn has_spread(&self, set: &Name, version: u64) -> bool {
+        self.sets.get(set).is_none_or(|set| set.laggard(version.min(set.version)).is_none())
+    }
+
     /// The ranks that hold or wait for anything, or once did.
     pub fn clients(&self) -> impl Iterator<Item = Rank> {
         self.accounts.keys().copied()
@@ -149,12 +159,16 @@ impl Table {
 
     /// Whether `request` is within the limits.
     pub fn admit(&self, rank: Rank, request: &Request) -> Result<(), Refusal> {
-        use Request::{Await, Claim, Join, Watch};
         request.name().check()?;
-        let adds = matches!(request, Claim(..) | Await(_) | Join(..) | Watch(_));
-        match adds && self.entries(rank) >= MAX_ENTRIES {
-            true if !self.accounts[&rank].held.contains(request) => Err(Refusal::TooMany),
-            _ => Ok(()),
+        let is_new = || self.accounts.get(&rank).is_none_or(|it| !it.held.contains(request));
+        let is_crowded =
+            |set| self.sets.get(set).is_some_and(|set| set.members.len() >= MAX_MEMBERS);
+        if request.adds_entry() && self.entries(rank) >= MAX_ENTRIES && is_new() {
+            Err(Refusal::TooMany)
+        } else if matches!(request, Request::Join(set, _) if is_crowded(set)) && is_new() {
+            Err(Refusal::Crowded)
+        } else {
+            Ok(())
         }
     }
 

@@ -1,6 +1,5 @@
 //! Desks and a table, joined by queues.
 
-use super::table::WATCHER_PATIENCE;
 use super::*;
 use std::collections::VecDeque;
 use std::sync::mpsc;

@@ -73,7 +73,7 @@ impl Cluster {
         lock(&self.members).on_call(self, caller, hang_up);
         let (answer, mut answers) = mpsc::channel(16);
         let reading = async {
-            let mut surveys = JoinSet::new();
+            let (mut surveys, library) = (JoinSet::new(), self.registry.borrow().library.clone());
             loop {
                 match opener.next().await? {
                     ToNode::Hello(_) => return Err(Fault::Refused(Refusal::out_of_turn())),
@@ -86,6 +86,14 @@ impl Cluster {
                         let _ =
                             answer.send((number, Answer::Seats(seats.unwrap_or_default()))).await;
                     }
+                    ToNode::Names(news) => library.learn(address, news),
+                    ToNode::Ask(number, Question::Name(job, question)) => {
+                        let (library, answer) = (library.clone(), answer.clone());
+                        surveys.spawn(async move {
+                            let _ =
+                                answer.send((number, library.answer(&job, question).await)).await;
+                        });
+                    }
                     // Ranks may be slow to report, which must not hold up the membership's pings.
                     ToNode::Ask(number, Question::Status(viewer)) => {
                         let (node, answer) = (self.node.clone(), answer.clone());
@@ -93,9 +101,9 @@ impl Cluster {
                             let status = Answer::Status(node.status(viewer).await);
                             let _ = answer.send((number, status)).await;
                         });
-                        while surveys.try_join_next().is_some() {}
                     }
                 }
+                while surveys.try_join_next().is_some() {}
             }
         };
         let writing = async {

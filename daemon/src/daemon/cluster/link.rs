@@ -110,20 +110,28 @@ impl Dialler {
             sealer.send(&hello).await?;
             let (mut registry, settled_at) =
                 (self.cluster.registry.subscribe(), self.cluster.settled_at);
-            let (mut published, mut number) = (None, 0);
+            let library = registry.borrow().library.clone();
+            let (mut published, mut number, mut names) = (None, 0, library.feed());
             loop {
                 let errand = tokio::select! {
                     errand = self.inbox.recv() => errand,
                     _ = registry.changed() => None,
+                    () = names.changed(), if published.is_some() => None,
                     () = sleep_until(settled_at), if published.is_none() => None,
                 };
                 // Until it has settled, the others know this node's seats better than it does. After
                 // that the seats go first, so that whoever is asked about a claim has heard of it.
                 let version =
                     Some(registry.borrow().own().0).filter(|_| Instant::now() >= settled_at);
+                if published.is_none() && version.is_some() {
+                    names = library.feed();
+                }
                 if std::mem::replace(&mut published, version) != version {
                     let seats = ToNode::Seats(registry.borrow().own().1.clone());
                     sealer.send(&seats).await?;
+                }
+                for news in published.map(|_| names.take()).unwrap_or_default() {
+                    sealer.send(&ToNode::Names(news)).await?;
                 }
                 match errand {
                     Some(Errand::Swim(packet)) => sealer.send(&ToNode::Swim(packet)).await?,

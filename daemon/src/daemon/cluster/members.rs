@@ -14,7 +14,7 @@ use std::num::NonZero;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
-use unisono_uapi::cluster::NodeId;
+use unisono_uapi::cluster::{NameNews, NodeId};
 
 /// The size of cluster that SWIM's timing is set for. A silent node is down after about 10 s.
 const EXPECTED_NODES: NonZero<u32> = NonZero::new(100).unwrap();
@@ -171,6 +171,7 @@ impl Members {
                 cluster
                     .registry
                     .send_modify(|registry| registry.learn(address, Default::default()));
+                cluster.registry.borrow().library.learn(address, NameNews::Tenants(Vec::new()));
             }
             is_kept
         });

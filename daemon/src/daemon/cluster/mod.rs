@@ -1,4 +1,4 @@
-//! Daemons as a cluster. They trade membership, seats and status, and never a rank's message.
+//! Daemons as a cluster. They trade membership, seats, names and status, and never a rank's message.
 
 pub mod callers;
 mod link;
@@ -21,7 +21,7 @@ use std::time::Duration;
 use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout_at};
-use unisono_uapi::cluster::{Answer, JobName, NodeId, Question, Seat};
+use unisono_uapi::cluster::{Answer, JobName, NameQuestion, NodeId, Question, Rival, Seat};
 use unisono_uapi::status::{Health, NodeStatus};
 
 pub const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(2);
@@ -119,12 +119,14 @@ impl Cluster {
         }
     }
 
-    /// Every other node, and its answer or why there is none.
+    /// Every other node that `is_concerned`, and its answer or why there is none.
     async fn ask_all(
         self: &Arc<Self>,
         question: Question,
+        is_concerned: impl Fn(&NodeId) -> bool,
     ) -> Vec<(NodeId, Result<Answer, Health>)> {
-        let nodes = lock(&self.members).all();
+        let mut nodes = lock(&self.members).all();
+        nodes.retain(|(node, _)| is_concerned(node));
         let ask = |node: &NodeId| {
             let (asker, answer) = oneshot::channel();
             lock(&self.members).send(self, node.address, Errand::Ask(question.clone(), asker));
@@ -154,7 +156,28 @@ impl Cluster {
             Ok(Answer::Seats(seats)) => seats,
             _ => Vec::new(),
         };
-        self.ask_all(Question::Seats(job.clone())).await.into_iter().flat_map(seats).collect()
+        self.ask_all(Question::Seats(job.clone()), |_| true)
+            .await
+            .into_iter()
+            .flat_map(seats)
+            .collect()
+    }
+
+    /// The weightiest answer from the other nodes of `job`. For one that is down or silent, the
+    /// copy of its names has to do.
+    pub async fn ask_about_name(
+        self: &Arc<Self>,
+        job: &JobName,
+        question: NameQuestion,
+    ) -> Option<Rival> {
+        let nodes = self.registry.borrow().nodes_of(job);
+        let question = Question::Name(job.clone(), question);
+        let rival = |(_, answer)| match answer {
+            Ok(Answer::Rival(rival)) => rival,
+            _ => None,
+        };
+        let answers = self.ask_all(question, |node| nodes.contains(&node.address)).await;
+        answers.into_iter().filter_map(rival).max()
     }
 
     pub async fn status(self: &Arc<Self>, viewer: Option<u32>) -> Vec<NodeStatus> {
@@ -162,6 +185,6 @@ impl Cluster {
             Ok(Answer::Status(status)) => status,
             other => NodeStatus::bare(name, Some(address), other.err().unwrap_or(Health::Silent)),
         };
-        self.ask_all(Question::Status(viewer)).await.into_iter().map(status).collect()
+        self.ask_all(Question::Status(viewer), |_| true).await.into_iter().map(status).collect()
     }
 }

@@ -1,11 +1,15 @@
 //! Named jobs: the daemon's roster.
 
+mod books;
+mod clerk;
+mod library;
 mod registry;
 
 use super::cluster::Cluster;
 use super::key::ClusterKey;
 use super::wall_clock_ms;
 use crate::node::{self, Client, Connection, Reason, Refusal, Roster};
+use clerk::{Case, Clerk};
 use registry::Told;
 use std::sync::Arc;
 use std::time::Duration;
@@ -53,6 +57,7 @@ pub struct Seated {
     /// Present once it has shown its card.
     told: Option<Told>,
     unsent: Vec<u8>,
+    clerk: Box<Clerk>,
 }
 
 fn check_size(size: u32, highest: Rank) -> Result<(), Refusal> {
@@ -116,14 +121,18 @@ impl Names {
 
     fn seated(&self, job: JobName, ticket: Ticket) -> Member {
         let (registry, changes) = (self.registry.clone(), self.registry.subscribe());
-        Member::Seated(Seated { registry, changes, job, ticket, told: None, unsent: Vec::new() })
+        let (library, cluster) = (registry.borrow().library.clone(), self.cluster.clone());
+        let case = Case { library, cluster, settled_at: self.settled_at, job: job.clone(), ticket };
+        let (unsent, clerk) = (Vec::new(), Clerk::new(case).into());
+        Member::Seated(Seated { registry, changes, job, ticket, told: None, unsent, clerk })
     }
 
-    /// Forgets departures once they are old news.
+    /// Forgets departures once they are old news, and watchers that are late.
     pub async fn tidy(&self) {
         loop {
             sleep(Duration::from_secs(2)).await;
             self.registry.send_if_modified(|registry| registry.expire(wall_clock_ms()));
+            self.registry.borrow().library.change(|books| books.tick(unisono_drivers::now()));
         }
     }
 }
@@ -194,9 +203,13 @@ impl node::Member for Member {
         }
     }
 
-    fn hear(&mut self, message: FromRank) -> Result<(), Refusal> {
-        let (Self::Seated(seated), FromRank::Card(card)) = (self, message) else {
-            return Err(Refusal::out_of_turn());
+    async fn hear(&mut self, message: FromRank) -> Result<(), Refusal> {
+        let (seated, card) = match (self, message) {
+            (Self::Seated(seated), FromRank::Card(card)) => (seated, card),
+            (Self::Seated(seated), FromRank::Names(message)) => {
+                return seated.clerk.hear(message).await;
+            }
+            _ => return Err(Refusal::out_of_turn()),
         };
         if seated.told.is_some() || card.incarnation != seated.ticket.incarnation {
             return Err(Refusal::out_of_turn());
@@ -215,14 +228,19 @@ impl node::Member for Member {
     async fn news(&mut self) -> Result<Vec<u8>, Refusal> {
         let Self::Seated(seated) = self else { return std::future::pending().await };
         while seated.unsent.is_empty() {
-            seated.changes.changed().await.expect("`seated` holds the sender");
-            seated.catch_up(false)?;
+            tokio::select! {
+                // A rank hears of a peer before it hears of that peer's names.
+                biased;
+                _ = seated.changes.changed() => seated.catch_up(false)?,
+                news = seated.clerk.news() => return Ok(news),
+            }
         }
         Ok(std::mem::take(&mut seated.unsent))
     }
 
     fn leave(self, departure: Departure) {
-        if let Self::Seated(Seated { registry, job, ticket, .. }) = self {
+        if let Self::Seated(Seated { registry, job, ticket, clerk, .. }) = self {
+            drop(clerk);
             Names::change(&registry, |it| it.leave(&job, ticket, departure, wall_clock_ms()));
         }
     }

@@ -7,9 +7,11 @@
 //! A seat is claimed, then checked against every other daemon's, and only then held. Should a
 //! partition let two hold one rank, the later wins, as a rank can never go back to an earlier peer.
 
+use super::library::Library;
 use crate::node::{Reason, Refusal};
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::SocketAddr;
+use std::sync::Arc;
 use unisono_uapi::Rank;
 use unisono_uapi::cluster::{JobName, Seat, Seats, Tenure};
 use unisono_uapi::control::{Card, Departure};
@@ -27,6 +29,8 @@ pub struct Registry {
     /// The seats in `own` that are over, each with when it ended.
     over: VecDeque<(u64, JobName, Ticket)>,
     others: HashMap<SocketAddr, Seats>,
+    /// The names that the seats' holders have taken.
+    pub library: Arc<Library>,
 }
 
 /// What a rank has been told of each peer: its latest holder, and whether that has gone.
@@ -54,6 +58,12 @@ impl Registry {
 
     pub fn has_seats_on(&self, node: SocketAddr) -> bool {
         self.others.get(&node).is_some_and(|seats| seats.values().flatten().any(is_live))
+    }
+
+    /// The other nodes on which `job` has ranks.
+    pub fn nodes_of(&self, job: &JobName) -> HashSet<SocketAddr> {
+        let has_ranks = |seats: &Seats| seats.get(job).is_some_and(|it| it.iter().any(is_live));
+        self.others.iter().filter(|(_, seats)| has_ranks(seats)).map(|(node, _)| *node).collect()
     }
 
     /// Every seat of `job`, and whether it is on this node.
