@@ -14,6 +14,19 @@ pub use unisono_uapi::net::{Driver, XdpMode};
 
 /// The variable that names the settings file.
 pub const FILE_VARIABLE: &str = "UNISONO_CONFIG";
+/// The variable of the setting `resume`.
+pub const RESUME_VARIABLE: &str = "UNISONO_RESUME";
+
+/// What a job does about checkpoints that are there when it starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resume {
+    /// It fails, and leaves them alone.
+    Never,
+    /// It resumes from them, if the same command wrote them.
+    SameCommand,
+    /// It resumes from them, whatever command wrote them.
+    AnyCommand,
+}
 
 /// How a large ordinary buffer reaches a rank on the same host, or over RDMA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +69,12 @@ pub struct Settings {
     pub daemon: Option<PathBuf>,
     /// Whether a thread moves unfinished transfers along at once while the program computes.
     pub progress_thread: bool,
+    /// Where checkpoints are kept, on each host.
+    pub checkpoint_dir: PathBuf,
+    /// How many whole checkpoints are kept.
+    pub checkpoints_kept: usize,
+    /// Whether the job goes on from a checkpoint.
+    pub resume: Resume,
 }
 
 impl Default for Settings {
@@ -75,6 +94,9 @@ impl Default for Settings {
             host_timeout: Duration::from_secs(10),
             daemon: Some(DAEMON_SOCKET.into()),
             progress_thread: false,
+            checkpoint_dir: "unisono-checkpoints".into(),
+            checkpoints_kept: 2,
+            resume: Resume::Never,
         }
     }
 }
@@ -281,6 +303,31 @@ pub const DEFINITIONS: &[Definition] = &[
         values: "off|on",
         help: "Move unfinished transfers on another core while the program computes",
         set: |settings, text| switch(text).map(|is_on| settings.progress_thread = is_on),
+    },
+    Definition {
+        name: "checkpoint-dir",
+        values: "unisono-checkpoints|PATH",
+        help: "Keep checkpoints in this directory, which hosts may share or have each their own of",
+        set: |settings, text| (!text.is_empty()).then(|| settings.checkpoint_dir = text.into()),
+    },
+    Definition {
+        name: "checkpoints-kept",
+        values: "2|1..1000",
+        help: "How many whole checkpoints to keep; with 1, a damaged one has none to fall back on",
+        set: |settings, text| {
+            let count = text.parse().ok().filter(|count| (1..=1000).contains(count));
+            count.map(|count| settings.checkpoints_kept = count)
+        },
+    },
+    Definition {
+        name: "resume",
+        values: "off|on|any",
+        help: "Go on from the last whole checkpoint of the same command, as --restart does, or of any",
+        set: |settings, text| {
+            let switched =
+                switch(text).map(|is_on| if is_on { Resume::SameCommand } else { Resume::Never });
+            switched.or(choose(text, &[("any", Resume::AnyCommand)])).map(|it| settings.resume = it)
+        },
     },
 ];
 

@@ -6,6 +6,7 @@ pub mod host_list;
 mod names;
 mod options;
 mod placement;
+mod restart;
 mod verdict;
 
 pub use options::Options;
@@ -15,10 +16,12 @@ use console::Printer;
 use host::{Host, Summons};
 use names::Names;
 use placement::{Place, Policy};
+use restart::Ending;
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::iter;
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -53,12 +56,15 @@ const STOP_DELAY: Duration = Duration::from_millis(100);
 enum Event {
     Agent(usize, FromAgent),
     AgentEnded(usize, Result<()>),
-    Signal(i32),
     OutputFailed(io::Error),
 }
 
 struct Job {
-    options: Options,
+    options: Arc<Options>,
+    /// Whether an earlier launch has had the standard input.
+    is_again: bool,
+    /// Whether another launch would be against the user's will, or fail alike.
+    is_final: bool,
     settings: Settings,
     environment: Vec<(OsString, OsString)>,
     hosts: Vec<Host>,
@@ -77,18 +83,27 @@ struct Job {
     interrupts: u32,
 }
 
+/// The signals that the launcher has got.
+type Signals = mpsc::UnboundedReceiver<i32>;
+
 /// Runs the job, and returns the status to exit with.
 pub async fn run(options: Options) -> Result<i32> {
+    let (sender, signals) = mpsc::unbounded_channel();
+    for number in FORWARDED_SIGNALS.into_iter().filter(|&number| !is_nohup(number)) {
+        let (mut arrivals, sender) = (signal(SignalKind::from_raw(number))?, sender.clone());
+        tokio::spawn(async move {
+            while arrivals.recv().await.is_some() && sender.send(number).is_ok() {}
+        });
+    }
+    restart::persist(options.into(), signals).await
+}
+
+/// Starts the job once, and sees it out.
+async fn launch(options: &Arc<Options>, signals: &mut Signals, is_again: bool) -> Result<Ending> {
     let (settings, environment) = options.environment()?;
     let blocks = options.blocks()?;
     let ranks = blocks.iter().map(|(_, block)| block.len()).sum();
     let (events, mut inbox) = mpsc::unbounded_channel();
-    for number in FORWARDED_SIGNALS.into_iter().filter(|&number| !is_nohup(number)) {
-        let (mut arrivals, events) = (signal(SignalKind::from_raw(number))?, events.clone());
-        tokio::spawn(async move {
-            while arrivals.recv().await.is_some() && events.send(Event::Signal(number)).is_ok() {}
-        });
-    }
     let summons = Summons {
         rsh: options.rsh.as_deref(),
         wants_nics: blocks.len() > 1 || options.place == Some(Place::Nic),
@@ -109,17 +124,20 @@ pub async fn run(options: Options) -> Result<i32> {
         interrupts: 0,
         environment,
         settings,
-        options,
+        options: options.clone(),
+        is_again,
+        is_final: false,
     };
     while job.hosts.iter().any(|host| !host.is_finished) {
         let due = job.ending.map_or_else(Instant::now, |(_, due)| due);
         tokio::select! {
-            Some(event) = inbox.recv() => job.handle(event).await?,
+            Some(event) = inbox.recv() => job.handle(event)?,
+            Some(number) = signals.recv() => job.on_signal(number).await,
             () = tokio::time::sleep_until(due), if job.ending.is_some() => job.escalate(),
             () = job.names.due() => job.names.tick(&job.hosts),
         }
     }
-    job.conclude(inbox).await
+    job.conclude(inbox, signals).await
 }
 
 /// Whether `number` is a hang-up that the caller has chosen to ignore.
@@ -138,7 +156,7 @@ impl Job {
         self.tell_agents(&ToAgent::Tell(ToRank::Left(rank, departure)));
     }
 
-    async fn handle(&mut self, event: Event) -> Result<()> {
+    fn handle(&mut self, event: Event) -> Result<()> {
         let is_started = self.input_taken.is_some();
         match event {
             Event::Agent(index, message) => self.on_message(index, message)?,
@@ -163,7 +181,6 @@ impl Job {
                 self.note_own_failure(crate::OWN_FAILURE);
                 self.end_unless_told_to_keep_going();
             }
-            Event::Signal(number) => self.on_signal(number, is_started).await,
             Event::OutputFailed(error) => self.on_output_failure(&error),
         }
         Ok(())
@@ -207,6 +224,7 @@ impl Job {
                         verdict::describe(&exit)
                     ));
                 }
+                self.is_final |= matches!(exit, Exit::NotStarted(..));
                 self.verdict.note_failure(rank, exit);
                 self.end_unless_told_to_keep_going();
             }
@@ -246,13 +264,21 @@ impl Job {
                 is_watched: [io::stdout().is_terminal(), io::stderr().is_terminal()],
             }));
         }
-        self.input_taken = Some(console::forward_input(self.hosts[0].agent.clone()));
+        let first = &self.hosts[0].agent;
+        self.input_taken = Some(if self.is_again {
+            first.send(&ToAgent::Input(Vec::new()));
+            std::sync::mpsc::channel().0
+        } else {
+            console::forward_input(first.clone())
+        });
         Ok(())
     }
 
-    async fn on_signal(&mut self, number: i32, is_started: bool) {
+    async fn on_signal(&mut self, number: i32) {
+        self.is_final |=
+            [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM].contains(&number);
         self.interrupts += u32::from(number == libc::SIGINT);
-        if is_started {
+        if self.input_taken.is_some() {
             // A second Ctrl-C is for ranks that ignored the first.
             let is_repeated = number == libc::SIGINT && self.interrupts > 1;
             self.tell_agents(&ToAgent::Signal(if is_repeated { libc::SIGKILL } else { number }));
@@ -260,7 +286,7 @@ impl Job {
                 self.begin_ending();
             }
         } else if number != libc::SIGTSTP && number != libc::SIGCONT {
-            self.own_failure = Some(128 + number);
+            (self.own_failure, self.is_final) = (Some(128 + number), true);
             self.hosts.clear();
         }
         if number == libc::SIGTSTP {
@@ -282,6 +308,7 @@ impl Job {
     }
 
     fn fail(&mut self, status: i32) {
+        self.is_final = true;
         self.note_own_failure(status);
         self.begin_ending();
     }
@@ -316,7 +343,11 @@ impl Job {
         self.ending = Some((step + 1, Instant::now() + ENDING[step + 1].0));
     }
 
-    async fn conclude(self, mut inbox: mpsc::UnboundedReceiver<Event>) -> Result<i32> {
+    async fn conclude(
+        self,
+        mut inbox: mpsc::UnboundedReceiver<Event>,
+        signals: &mut Signals,
+    ) -> Result<Ending> {
         let mut status = self.own_failure;
         if let (None, Some((rank, exit))) = (status, self.verdict.first()) {
             let host = self.hosts.iter().find(|host| host.ranks.contains(&rank.0));
@@ -330,6 +361,7 @@ impl Job {
             ));
             status = Some(verdict::status(exit));
         }
+        let is_mishap = status.is_some() && !self.is_final;
         let mut printed = std::pin::pin!(self.printer.finish());
         loop {
             tokio::select! {
@@ -338,11 +370,13 @@ impl Job {
                     Event::OutputFailed(error) if status.is_none() && error.kind() != io::ErrorKind::BrokenPipe => {
                         return Err(error).context("cannot write the ranks' output");
                     }
-                    // A stalled reader must not make the launcher deaf.
-                    Event::Signal(number @ (libc::SIGINT | libc::SIGTERM)) => return Ok(status.unwrap_or(128 + number)),
                     _ => {}
                 },
-                () = &mut printed => return Ok(status.unwrap_or(0)),
+                // A stalled reader must not make the launcher deaf.
+                Some(number) = signals.recv() => if matches!(number, libc::SIGINT | libc::SIGTERM) {
+                    return Ok(Ending { status: status.unwrap_or(128 + number), is_mishap: false });
+                },
+                () = &mut printed => return Ok(Ending { status: status.unwrap_or(0), is_mishap }),
             }
         }
     }

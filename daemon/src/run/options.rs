@@ -9,7 +9,9 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
 use std::path::PathBuf;
-use unisono::settings::{self, DEFINITIONS, Definition, FILE_VARIABLE, Settings};
+use unisono::settings::{
+    self, DEFINITIONS, Definition, FILE_VARIABLE, RESUME_VARIABLE, Resume, Settings,
+};
 use unisono_uapi::MAX_RANKS;
 
 #[derive(Args)]
@@ -42,6 +44,13 @@ pub struct Options {
     /// When a rank or a host fails, let the others run on; the status is still the first failure's
     #[arg(long)]
     pub keep_going: bool,
+    /// Resume from the last whole checkpoint, if there is one, and launch the job again when a
+    /// rank or a host fails
+    #[arg(long, conflicts_with = "keep_going")]
+    pub restart: bool,
+    /// How often --restart launches it again
+    #[arg(long, value_name = "N", default_value_t = 3, requires = "restart")]
+    pub max_restarts: u32,
     /// Do not show the pinning
     #[arg(short, long)]
     pub quiet: bool,
@@ -149,6 +158,9 @@ impl Options {
             if let Some(value) = variables.get(&setting.variable()) {
                 setting.apply(&mut checked, &value.to_string_lossy(), setting.variable())?;
             }
+        }
+        if self.restart && checked.resume == Resume::Never {
+            variables.insert(RESUME_VARIABLE.into(), "on".into());
         }
         variables.insert(FILE_VARIABLE.into(), OsString::new());
         Ok((checked, variables.into_iter().map(|(name, value)| (name.into(), value)).collect()))
