@@ -1,6 +1,7 @@
 //! The daemon's TOML file. Each value is checked as it is read, so that an error names its line.
 
 use super::key::ClusterKey;
+use crate::board::config::WorkerConfig;
 use crate::node::{self, Quota, Terms};
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
@@ -25,6 +26,7 @@ pub struct Config {
     pub metrics: Option<Spanned<SocketAddr>>,
     pub quota: Quota,
     pub cluster: Option<ClusterConfig>,
+    pub worker: Option<Spanned<WorkerConfig>>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     interface: BTreeMap<InterfaceName, InterfaceConfig>,
 }
@@ -76,6 +78,7 @@ impl Default for Config {
             metrics: None,
             quota: Quota::default(),
             cluster: None,
+            worker: None,
             interface: BTreeMap::new(),
         }
     }
@@ -216,6 +219,10 @@ impl Config {
         };
         let config: Self = toml::from_str(&text)
             .map_err(|error| at(error.span().map_or(0, |span| span.start), &error.message()))?;
+        if let Some(worker) = &config.worker {
+            let problem = worker.get_ref().problem(config.cluster.is_some());
+            problem.map_or(Ok(()), |problem| Err(at(worker.span().start, &problem)))?;
+        }
         let Some(ClusterConfig { key_file, seeds, address, .. }) = &config.cluster else {
             let Some(metrics) = &config.metrics else { return Ok((config, None)) };
             let problem = "with no cluster.key-file the daemon listens on no network address: \

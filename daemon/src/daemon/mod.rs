@@ -7,6 +7,7 @@ mod names;
 mod scrape;
 mod socket;
 
+use crate::board;
 use crate::node::{ModuleCore, Node, Policy, log};
 use anyhow::{Context, Result};
 use cluster::Cluster;
@@ -22,7 +23,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::Instant;
 use unisono_uapi::status::{Health, NodeStatus};
 
-const DEFAULT_FILE: &str = "/etc/unisono/daemon.toml";
+pub const DEFAULT_FILE: &str = "/etc/unisono/daemon.toml";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -38,6 +39,12 @@ fn wall_clock_ms() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64)
 }
 
+/// Lets this process open as many files as it may.
+pub fn allow_most_files() -> std::io::Result<()> {
+    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+    Ok(rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?)
+}
+
 /// Serves until it is told to stop.
 pub async fn run(options: Options) -> Result<()> {
     let default = Some(Path::new(DEFAULT_FILE)).filter(|path| path.try_exists().unwrap_or(true));
@@ -48,11 +55,7 @@ pub async fn run(options: Options) -> Result<()> {
     }
     let (mut terminated, mut interrupted) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let most_files = rustix::process::getrlimit(Resource::Nofile).maximum;
-    rustix::process::setrlimit(
-        Resource::Nofile,
-        Rlimit { current: most_files, maximum: most_files },
-    )?;
+    allow_most_files()?;
 
     let path = &config.socket.0;
     let claim = socket::Claim::stake(path).with_context(|| path.display().to_string())?;
@@ -77,6 +80,10 @@ pub async fn run(options: Options) -> Result<()> {
         tokio::spawn(scrape::serve(listener, node.clone()));
     }
     let for_ranks = claim.listen().with_context(|| format!("listening on {}", path.display()))?;
+    let worker = config.worker.zip(address).zip(key.as_ref()).map(|((config, address), key)| {
+        board::worker::enlist(config.into_inner(), address.ip(), key, (node.name(), path))
+    });
+    let worker = worker.transpose()?;
     let (registry, settled_at) = (names::Shared::default(), Instant::now() + names::SETTLING);
     let cluster = config.cluster.zip(key).zip(for_daemons).map(|((config, key), listener)| {
         Cluster::join(config, key, listener, node.clone(), registry.clone(), settled_at)
@@ -89,6 +96,7 @@ pub async fn run(options: Options) -> Result<()> {
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     tokio::select! {
         failed = node.clone().serve(for_ranks, names.clone()) => failed?,
+        Some(failure) = async { Some(worker?.await) } => return Err(failure),
         () = names.tidy() => {}
         _ = terminated.recv() => {}
         _ = interrupted.recv() => {}
