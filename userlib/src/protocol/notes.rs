@@ -100,6 +100,9 @@ impl Core {
         };
         let (head, body) =
             Head::read_from_prefix(note).map_err(|_| "it sent a frame that is cut short")?;
+        if head.topic() == Some(Topic::Names) {
+            return self.names.take_note(rank, body);
+        }
         self.switchboard.hear(rank, head, body);
         self.has_group_work = true;
         Ok(())
