@@ -8,6 +8,7 @@ mod channel;
 mod cluster_file;
 mod daemon;
 mod doctor;
+mod forwarder;
 mod node;
 mod plan;
 mod ranges;

@@ -10,8 +10,12 @@ const LONGEST: u64 = 64 << 20;
 
 /// The file's text, from UTF-8 or whatever its byte-order mark names.
 pub fn read(path: &Path) -> Result<String> {
+    Ok(encoding_rs::UTF_8.decode(&read_bytes(path)?).0.into_owned())
+}
+
+pub fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)?.take(LONGEST + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= LONGEST, "it is too long: the limit is {} MiB", LONGEST >> 20);
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+    Ok(bytes)
 }

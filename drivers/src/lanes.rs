@@ -11,7 +11,7 @@ use std::task::Poll;
 use unisono_uapi::Rank;
 use unisono_uapi::control::Card;
 use unisono_uapi::frame::Location;
-use unisono_uapi::net::{LaneReport, NetCard};
+use unisono_uapi::net::LaneReport;
 
 /// What leads to the peers that shared memory does not.
 #[derive(Debug)]
@@ -83,19 +83,26 @@ impl Lanes {
         }
     }
 
-    /// Like [`meet`](Self::meet), where a module in a daemon is at either end. That shares memory
-    /// with nobody.
+    /// Takes on a peer as `meet` has the datagram and TCP lanes do: one behind a gateway, or where a
+    /// module in a daemon is at either end. It shares no memory, and has no RDMA.
     pub fn meet_by_network(
         &mut self,
         rank: Rank,
-        incarnation: u64,
-        card: &NetCard,
-        is_on_this_host: bool,
+        meet: impl FnOnce(&mut Net) -> Result<(), String>,
     ) -> Result<(), String> {
-        let net = self.net_mut().ok_or("this rank has no network lane")?;
-        net.meet(Party { rank, incarnation }, card, is_on_this_host)?;
+        meet(self.net_mut().ok_or("this rank has no network lane")?)?;
         self.is_remote[rank.index()] = true;
         Ok(())
+    }
+
+    /// Lets a rank past the last be met.
+    pub fn make_room_for(&mut self, rank: Rank) {
+        let ranks = rank.index() + 1;
+        if ranks > self.is_remote.len() {
+            self.is_remote.resize(ranks, false);
+            self.shm.grow(ranks);
+            on_far!([&mut self.far] far => far.grow(ranks), else ());
+        }
     }
 
     /// The datagram and TCP lanes, if the endpoint has them.

@@ -61,7 +61,44 @@ pub struct Atlas {
 /// How to reach each gateway that is up.
 pub type GatewayCards = BTreeMap<MachineId, NetCard>;
 
+/// An atlas, as one machine holds it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Chart {
+    /// The cluster.
+    pub atlas: Atlas,
+    /// The machine.
+    pub own: MachineId,
+    /// The gateways that are up.
+    pub gateways: GatewayCards,
+}
+
+impl Chart {
+    /// Whether its atlas [is sound](Atlas::is_sound), and has its machine.
+    pub fn is_sound(&self) -> bool {
+        self.atlas.is_sound() && self.atlas.has(self.own)
+    }
+}
+
 impl Atlas {
+    /// Machines in one network, each a node of its own.
+    pub fn of_hosts(names: impl IntoIterator<Item = String>) -> Self {
+        let nodes = Vec::from_iter(names);
+        let machine = |(node, name): (u32, &String)| Machine {
+            name: name.clone(),
+            networks: vec![0],
+            zone: 0,
+            node: Some(node),
+            is_gateway: false,
+        };
+        let networks = vec![Network { name: "default".into(), driver: None, interface: None }];
+        Self {
+            networks,
+            machines: (0..).zip(&nodes).map(machine).collect(),
+            nodes,
+            ..Self::default()
+        }
+    }
+
     /// Whether every number in it names something. No other method may be called unless it does.
     pub fn is_sound(&self) -> bool {
         let is_network = |&network: &u32| (network as usize) < self.networks.len();

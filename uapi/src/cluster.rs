@@ -8,6 +8,7 @@
 use crate::control::{Card, Departure};
 use crate::named::Ticket;
 use crate::names::{Holder, Name, Request};
+use crate::net::NetCard;
 use crate::status::NodeStatus;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -17,6 +18,8 @@ use std::net::SocketAddr;
 pub const NOISE: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
 /// The TCP port, unless another is configured.
 pub const DEFAULT_PORT: u16 = 7470;
+/// The UDP and TCP port of a daemon's gateway, unless another is configured.
+pub const DEFAULT_GATEWAY_PORT: u16 = 7471;
 
 /// A daemon, as a member of the cluster.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,6 +30,8 @@ pub struct NodeId {
     pub generation: u64,
     /// For people.
     pub name: String,
+    /// Its gateway's port, if it is one. It then listens for daemons on all those addresses too.
+    pub gateway: Option<NetCard>,
 }
 
 /// A named job. Users' jobs never mix, whatever they are called.
@@ -118,11 +123,25 @@ pub enum Answer {
     Rival(Option<Rival>),
 }
 
+/// A gateway's answer to [`ToNode::Onward`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Passage {
+    /// The daemon has accepted the call.
+    Open,
+    /// Not even its host has answered.
+    Silent,
+    /// Anything else.
+    Closed,
+}
+
 /// From the daemon that dialled. The other sends back pairs of a question's number and its [`Answer`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ToNode {
     /// The first message: who is calling.
     Hello(NodeId),
+    /// The first message to a gateway, for a daemon in another network, and through at most so many
+    /// further gateways. After the [`Passage`], bytes pass unchanged.
+    Onward(SocketAddr, u8),
     /// A packet of the SWIM membership protocol.
     Swim(Vec<u8>),
     /// The caller's seats, in place of those sent before.

@@ -2,12 +2,15 @@
 //!
 //! A message is a version byte, a 32-bit length, and that many bytes of postcard.
 
+use crate::atlas::{Chart, MachineId};
 use crate::named::{Admission, Application, PeerNews, Ticket};
 use crate::names::{FromService, ToService};
 use crate::net::{NetCard, QueueTerms, XdpMode};
+use crate::spawn::{Outcome, Spawn};
 use crate::status::{NodeStatus, Place, Report};
 use crate::{Rank, WIRE_VERSION};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use std::time::Duration;
 
 /// The variable that names the agent's abstract socket.
 pub const AGENT_VARIABLE: &str = "UNISONO_AGENT";
@@ -42,6 +45,21 @@ pub struct Plan {
     pub key: JobKey,
     /// For each rank, a number that it shares with the ranks of its host.
     pub host_of: Vec<u32>,
+    /// What an agent adds for the ranks of its host.
+    pub home: Option<Box<Home>>,
+}
+
+/// A host's place in its job.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Home {
+    /// Its number in [`Plan::host_of`], or none of those if it has only spawned ranks.
+    pub host: u32,
+    /// The job's machines.
+    pub chart: Chart,
+    /// Whether ranks may be spawned on machines that have none yet.
+    pub may_spread: bool,
+    /// Whether ranks are to send [`FromRank::Traffic`].
+    pub records_traffic: bool,
 }
 
 impl Plan {
@@ -49,7 +67,7 @@ impl Plan {
     pub fn new(random: [u8; 40], host_of: Vec<u32>) -> Self {
         let (job, key): ([u8; 8], _) =
             (std::array::from_fn(|i| random[i]), std::array::from_fn(|i| random[8 + i]));
-        Self { job: u64::from_le_bytes(job), key: JobKey(key), host_of }
+        Self { job: u64::from_le_bytes(job), key: JobKey(key), host_of, home: None }
     }
 }
 
@@ -64,6 +82,8 @@ pub struct Card {
     pub net: Option<NetCard>,
     /// The module that its host's daemon offers the job.
     pub module: Option<Box<ModuleCard>>,
+    /// Its machine, if it has a [`Chart`].
+    pub machine: Option<MachineId>,
 }
 
 /// How to reach a module in a daemon.
@@ -141,6 +161,12 @@ pub enum FromRank {
     ModulePeers(Vec<(Card, bool)>),
     /// For the name service.
     Names(ToService),
+    /// Asks for a process that joins within this time. Answered by [`ToRank::Spawned`].
+    Spawn(Spawn, Duration),
+    /// It has heard of this spawned rank, and can now talk to it.
+    Met(Rank),
+    /// The bytes of the messages that it has sent to these ranks.
+    Traffic(Vec<(Rank, u64)>),
 }
 
 /// From an agent or daemon to a rank.
@@ -156,7 +182,7 @@ pub enum ToRank {
     Left(Rank, Departure),
     /// A place in a named job.
     Admitted(Admission),
-    /// News of a named job, which starts once the rank has sent its card.
+    /// News of a spawned rank, or of a named job. That starts once the rank has sent its card.
     Peer(PeerNews),
     /// Why the rank has lost its place in a named job for good. The connection ends.
     Evicted(String),
@@ -174,6 +200,8 @@ pub enum ToRank {
     Module(ModuleCard),
     /// From the name service.
     Names(FromService),
+    /// What has come of the rank's [`FromRank::Spawn`].
+    Spawned(Outcome),
 }
 
 /// Why a control stream cannot be read.

@@ -4,8 +4,11 @@
 //! After that both directions are framed as in [`control`](crate::control).
 
 use crate::Rank;
-use crate::control::{Card, Departure, Plan, ToRank};
+use crate::atlas::{Chart, GatewayCards};
+use crate::control::{Card, Departure, JobKey, Plan, ToRank};
 use crate::names::{FromService, ToService};
+use crate::net::NetCard;
+use crate::spawn::{Outcome, Spawn};
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -92,6 +95,19 @@ pub struct Orders {
     pub is_watched: [bool; 2],
 }
 
+/// What an agent is to forward for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GatewayOrders {
+    /// The job's id.
+    pub job: u64,
+    /// What ranks and other gateways show. It opens no packet.
+    pub pass: JobKey,
+    /// The cluster, with no gateway up yet.
+    pub chart: Chart,
+    /// The job's settings, as variables.
+    pub environment: Vec<(OsString, OsString)>,
+}
+
 /// One of a rank's outputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stream {
@@ -115,8 +131,21 @@ pub enum Exit {
 /// From the launcher to an agent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ToAgent {
-    /// The first message.
+    /// The first message to a gateway, answered by [`FromAgent::Gateway`].
+    Forward(GatewayOrders),
+    /// The second.
+    Gateways(GatewayCards),
+    /// The first message to a host for ranks, but for those. It holds the job's key, and so never
+    /// goes to a machine that only forwards.
     Start(Orders),
+    /// Starts a further rank, for the one that follows.
+    Spawn(Rank, Rank, Spawn),
+    /// For one of its ranks: what has come of its wish to spawn.
+    Spawned(Rank, Outcome),
+    /// Kills one of its ranks.
+    Kill(Rank),
+    /// No more is wanted of it: it finishes once its ranks have ended.
+    Dismiss,
     /// News for all its ranks.
     Tell(ToRank),
     /// Input for rank 0. None ends it.
@@ -154,4 +183,12 @@ pub enum FromAgent {
     Finished,
     /// From a rank, for the name service.
     Names(Rank, ToService),
+    /// Its gateway's port.
+    Gateway(NetCard),
+    /// A rank asks for a process that joins within this time.
+    Spawn(Rank, Spawn, Duration),
+    /// The first rank has heard of the second, which was spawned.
+    Met(Rank, Rank),
+    /// The bytes that a rank has sent to others.
+    Traffic(Rank, Vec<(Rank, u64)>),
 }

@@ -17,6 +17,7 @@ pub mod packet;
 pub mod pmi;
 pub mod segment;
 pub mod shm;
+pub mod spawn;
 pub mod status;
 pub mod stream;
 pub mod verbs;

@@ -1,6 +1,7 @@
 //! Named jobs, whose ranks are started separately and find each other through their daemons.
 
 use crate::Rank;
+use crate::atlas::{Chart, GatewayCards};
 use crate::control::{Card, Departure, JobKey};
 use crate::status::Place;
 use serde::{Deserialize, Serialize};
@@ -53,11 +54,15 @@ pub struct Admission {
     pub ticket: Ticket,
     /// The job's secret, or `None` from a daemon in no cluster, whose jobs stay on its host.
     pub key: Option<JobKey>,
+    /// The daemon's cluster file, if it has one.
+    pub chart: Option<Box<Chart>>,
 }
 
 /// What a rank is told of another. It may be told twice.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum PeerNews {
+    /// The gateways that lead to those who come from now on.
+    Gateways(GatewayCards),
     /// A process holds the rank, in place of any earlier one.
     Came {
         /// The rank.

@@ -44,7 +44,7 @@ pub struct HostAddress {
 }
 
 /// How to reach a rank over the network.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NetCard {
     /// Its host's name, for messages.
     pub host: String,

@@ -255,6 +255,8 @@ pub struct NodeStatus {
     pub queues: u32,
     /// Clients and daemons that it has refused since it started, by reason.
     pub refusals: Vec<(String, u64)>,
+    /// What it has forwarded, if it is a gateway.
+    pub gateway: Option<GatewayReport>,
     /// The ranks that the asker may see.
     pub ranks: Vec<RankStatus>,
 }
@@ -262,6 +264,7 @@ pub struct NodeStatus {
 impl NodeStatus {
     /// A node of which no more is known.
     pub fn bare(name: String, address: Option<SocketAddr>, health: Health) -> Self {
-        Self { name, address, health, queues: 0, refusals: Vec::new(), ranks: Vec::new() }
+        let (refusals, ranks) = Default::default();
+        Self { name, address, health, queues: 0, refusals, gateway: None, ranks }
     }
 }

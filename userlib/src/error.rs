@@ -122,6 +122,9 @@ pub enum Error {
     /// A checkpoint could not be written or read.
     #[error(transparent)]
     Checkpoint(#[from] Box<crate::checkpoint::Fault>),
+    /// A process could not be started, or did not join the job.
+    #[error("cannot spawn a process: {0}")]
+    Spawn(String),
     /// A setting has a bad value.
     #[error("{0}")]
     Setting(String),

@@ -51,9 +51,9 @@ pub use endpoint::{
 pub use error::{Disagreement, Error, Failed, Gone, Result};
 pub use future::{Handle, SharedEndpoint};
 pub use group::Group;
-pub use job::NamedJob;
 #[doc(hidden)]
 pub use job::module;
+pub use job::{Location, NamedJob, Node, Spawn};
 pub use settings::{Driver, Settings};
 pub use unisono_uapi::net::LaneReport;
 pub use unisono_uapi::status::Presence;

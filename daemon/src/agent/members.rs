@@ -68,6 +68,7 @@ impl Members {
             quota: Quota::UNLIMITED,
             xdp: Terms::Ranks,
             module_core: None,
+            gateway: None,
         };
         Node::new(identity, policy).serve(listener, self).await
     }
@@ -78,9 +79,18 @@ impl Members {
 
     pub fn tell_of_names(&self, rank: Rank, news: FromService) {
         lock(&self.names).overhear(rank, &news);
+        self.tell(rank, &ToRank::Names(news));
+    }
+
+    pub fn tell(&self, rank: Rank, message: &ToRank) {
         if let Some(Seat::Taken { mail, .. }) = lock(&self.seats).get(&rank) {
-            let _ = mail.send(control::encode(&ToRank::Names(news)));
+            let _ = mail.send(control::encode(message));
         }
+    }
+
+    /// Lets a spawned rank join.
+    pub fn expect(&self, rank: Rank) {
+        lock(&self.seats).insert(rank, Seat::Vacant);
     }
 
     /// `rank`'s process has ended. Returns once the launcher has been told that it left.
@@ -139,6 +149,9 @@ impl node::Member for Member {
             FromRank::Card(card) => FromAgent::Card(self.rank, card),
             FromRank::Blames(other) => FromAgent::Blames(self.rank, other),
             FromRank::Notice(text) => FromAgent::Notice(text),
+            FromRank::Spawn(spawn, timeout) => FromAgent::Spawn(self.rank, spawn, timeout),
+            FromRank::Met(guest) => FromAgent::Met(self.rank, guest),
+            FromRank::Traffic(sent) => FromAgent::Traffic(self.rank, sent),
             FromRank::Names(message) => {
                 let answer = lock(&self.members.names).intercept(self.rank, &message);
                 if let Some(answer) = answer {

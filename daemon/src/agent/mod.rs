@@ -1,6 +1,7 @@
 //! The agent: one for each host of a job. It starts that host's ranks, and stands between them and
-//! the launcher. No message between ranks passes through it.
+//! the launcher. No message between ranks passes through it, unless its machine is a gateway.
 
+mod gateway;
 mod members;
 mod names;
 mod process;
@@ -11,7 +12,8 @@ mod uplink;
 pub use process::{descriptors_for, signal_group, tie};
 
 use crate::channel::{Reader, Writer};
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
+use gateway::JobGateway;
 use members::Members;
 use rustix::process::Pid;
 use std::collections::HashMap;
@@ -25,7 +27,9 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 use unisono_drivers::{random, unix};
 use unisono_uapi::Rank;
+use unisono_uapi::control::{Departure, ToRank};
 use unisono_uapi::launch::*;
+use unisono_uapi::spawn::{PARENT_VARIABLE, Spawn};
 use uplink::Uplink;
 
 /// How long the ranks' helpers, such as a `tee`, may write on after the last rank has ended.
@@ -38,12 +42,21 @@ pub async fn serve(wants_nics: bool) -> Result<()> {
     let (uplink, launcher) = Uplink::open()?;
     launcher.send(&FromAgent::Hello(site));
     let mut commands = Reader::new(tokio::io::stdin());
-    let orders = match commands.next().await.context("reading the launcher's orders")? {
-        Some(ToAgent::Start(orders)) => orders,
-        Some(_) => bail!("the launcher sent no orders"),
-        None => return Ok(()),
+    let mut gateway = None;
+    let orders = loop {
+        match commands.next().await.context("reading the launcher's orders")? {
+            Some(ToAgent::Start(orders)) => break orders,
+            Some(ToAgent::Forward(orders)) => gateway = Some(JobGateway::open(orders, &launcher)?),
+            Some(ToAgent::Dismiss) => {
+                launcher.send(&FromAgent::Finished);
+                drop((gateway, launcher));
+                return uplink.close().await;
+            }
+            Some(command) => gateway.iter().for_each(|it| it.overhear(&command)),
+            None => return Ok(()),
+        }
     };
-    let result = async { Agent::start(&orders, launcher)?.run(commands).await }.await;
+    let result = async { Agent::start(orders, launcher, gateway)?.run(commands).await }.await;
     process::kill_descendants();
     if result? {
         uplink.close().await?;
@@ -52,8 +65,13 @@ pub async fn serve(wants_nics: bool) -> Result<()> {
 }
 
 struct Agent {
+    orders: Orders,
+    /// Names the socket at which ranks call.
+    name: u64,
     launcher: Writer,
     members: Arc<Members>,
+    gateway: Option<JobGateway>,
+    is_dismissed: bool,
     running: HashMap<Pid, Rank>,
     child_ended: tokio::signal::unix::Signal,
     outputs: JoinSet<std::io::Result<()>>,
@@ -61,12 +79,14 @@ struct Agent {
     services: JoinSet<std::io::Result<()>>,
     window: Arc<Semaphore>,
     input: mpsc::UnboundedSender<Vec<u8>>,
-    _lifelines: Vec<OwnedFd>,
+    pieces: Option<mpsc::UnboundedReceiver<Vec<u8>>>,
+    /// Those of the job's first ranks last as long as the agent, for what these leave behind.
+    lifelines: HashMap<Rank, OwnedFd>,
 }
 
 impl Agent {
-    fn start(orders: &Orders, launcher: Writer) -> Result<Self> {
-        let host = orders.ranks.first().and_then(|(rank, _)| orders.plan.host_of.get(rank.index()));
+    fn start(orders: Orders, launcher: Writer, gateway: Option<JobGateway>) -> Result<Self> {
+        let host = orders.plan.home.as_ref().map(|home| &home.host);
         process::prepare(orders.plan.host_of.iter().filter(|other| Some(*other) == host).count())?;
         let name = u64::from_le_bytes(random()?);
         let listener = unix::listen(name, rustix::net::SocketType::STREAM)
@@ -77,67 +97,75 @@ impl Agent {
             launcher.clone(),
         );
         let (input, pieces) = mpsc::unbounded_channel();
-        let mut pieces = Some(pieces);
         let mut agent = Self {
+            orders: orders.clone(),
+            name,
             launcher,
             members,
+            gateway,
+            is_dismissed: false,
             running: HashMap::new(),
             child_ended: signal(SignalKind::child())?,
             outputs: JoinSet::new(),
             services: JoinSet::new(),
             window: Arc::new(Semaphore::new(OUTPUT_WINDOW)),
             input,
-            _lifelines: Vec::new(),
+            pieces: Some(pieces),
+            lifelines: HashMap::new(),
         };
-        let (members, launcher) = (agent.members.clone(), agent.launcher.clone());
-        agent.services.spawn(members.accept_from(listener));
-        for &(rank, ref cpus) in &orders.ranks {
-            let process::Started { mut child, lifeline } =
-                match process::start(orders, name, rank, cpus) {
-                    Ok(started) => started,
-                    Err(error) => {
-                        launcher
-                            .send(&FromAgent::Exited(rank, process::not_started(orders, &error)));
-                        launcher
-                            .send(&FromAgent::Left(rank, unisono_uapi::control::Departure::Died));
-                        continue;
-                    }
-                };
-            agent.running.insert(Pid::from_child(&child), rank);
-            agent._lifelines.push(lifeline);
-            let pipes = [
-                (Stream::Out, child.stdout.take().map(OwnedFd::from)),
-                (Stream::Err, child.stderr.take().map(OwnedFd::from)),
-            ];
-            for (stream, pipe) in
-                pipes.into_iter().filter_map(|(stream, pipe)| Some((stream, pipe?)))
-            {
-                let outlet = Outlet { launcher: launcher.clone(), window: agent.window.clone() };
-                agent.outputs.spawn(streams::forward_output(
-                    pipe,
-                    rank,
-                    stream,
-                    orders.is_watched[stream as usize],
-                    outlet,
-                ));
-            }
-            if let Some((pipe, pieces)) =
-                child.stdin.take().and_then(|pipe| Some((pipe, pieces.take()?)))
-            {
-                let forwarding = streams::forward_input(pipe.into(), pieces, launcher.clone());
-                // Rank 0 is free to close its input.
-                agent.services.spawn(async { forwarding.await.or(Ok(())) });
-            }
-        }
+        agent.services.spawn(agent.members.clone().accept_from(listener));
+        orders.ranks.iter().for_each(|(rank, cpus)| agent.start_rank(&orders, *rank, cpus));
         Ok(agent)
+    }
+
+    fn start_rank(&mut self, orders: &Orders, rank: Rank, cpus: &[usize]) {
+        let process::Started { mut child, lifeline } =
+            match process::start(orders, self.name, rank, cpus) {
+                Ok(started) => started,
+                Err(error) => {
+                    self.launcher
+                        .send(&FromAgent::Exited(rank, process::not_started(orders, &error)));
+                    return self.launcher.send(&FromAgent::Left(rank, Departure::Died));
+                }
+            };
+        self.running.insert(Pid::from_child(&child), rank);
+        self.lifelines.insert(rank, lifeline);
+        let pipes = [
+            (Stream::Out, child.stdout.take().map(OwnedFd::from)),
+            (Stream::Err, child.stderr.take().map(OwnedFd::from)),
+        ];
+        for (stream, pipe) in pipes.into_iter().filter_map(|(stream, pipe)| Some((stream, pipe?))) {
+            let outlet = Outlet { launcher: self.launcher.clone(), window: self.window.clone() };
+            let is_watched = orders.is_watched[stream as usize];
+            self.outputs.spawn(streams::forward_output(pipe, rank, stream, is_watched, outlet));
+        }
+        if let Some((pipe, pieces)) =
+            child.stdin.take().and_then(|pipe| Some((pipe, self.pieces.take()?)))
+        {
+            let forwarding = streams::forward_input(pipe.into(), pieces, self.launcher.clone());
+            // Rank 0 is free to close its input.
+            self.services.spawn(async { forwarding.await.or(Ok(())) });
+        }
+    }
+
+    fn spawn(&mut self, rank: Rank, parent: Rank, Spawn { command, environment, .. }: Spawn) {
+        let mut orders = Orders { command, ..self.orders.clone() };
+        orders.environment.extend(environment);
+        orders.environment.push((PARENT_VARIABLE.into(), parent.to_string().into()));
+        self.members.expect(rank);
+        let ranks = orders.ranks.len() + self.running.len() + 1;
+        // If it cannot, the start fails and says so.
+        let _ = process::allow_descriptors(descriptors_for(ranks));
+        self.start_rank(&orders, rank, &[]);
     }
 
     /// Returns true when the job is over, and false if it is to be given up.
     async fn run(mut self, mut commands: Reader<tokio::io::Stdin>) -> Result<bool> {
         let (mut terminated, mut hung_up) =
             (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
-        let mut sweep_at = self.running.is_empty().then(Instant::now);
-        while !self.running.is_empty() || !self.outputs.is_empty() {
+        let mut sweep_at = None;
+        while !self.is_dismissed || !self.running.is_empty() || !self.outputs.is_empty() {
+            sweep_at.take_if(|_| !self.running.is_empty());
             tokio::select! {
                 command = commands.next() => match command? {
                     Some(command) => self.obey(command),
@@ -163,6 +191,7 @@ impl Agent {
     }
 
     fn obey(&mut self, command: ToAgent) {
+        self.gateway.iter().for_each(|gateway| gateway.overhear(&command));
         match command {
             ToAgent::Tell(news) => self.members.tell_all(&news),
             ToAgent::Names(rank, news) => self.members.tell_of_names(rank, news),
@@ -171,7 +200,16 @@ impl Agent {
             ToAgent::Signal(signal) => {
                 self.running.keys().for_each(|&pid| process::signal_group(pid, signal))
             }
-            ToAgent::Start(_) => {}
+            ToAgent::Spawn(rank, parent, spawn) => self.spawn(rank, parent, spawn),
+            ToAgent::Spawned(parent, outcome) => {
+                self.members.tell(parent, &ToRank::Spawned(outcome))
+            }
+            ToAgent::Kill(rank) => {
+                let doomed = self.running.iter().filter(|(_, it)| **it == rank);
+                doomed.for_each(|(&pid, _)| process::signal_group(pid, libc::SIGKILL))
+            }
+            ToAgent::Dismiss => self.is_dismissed = true,
+            ToAgent::Start(_) | ToAgent::Forward(_) | ToAgent::Gateways(_) => {}
         }
     }
 
@@ -179,6 +217,9 @@ impl Agent {
         while let Some((pid, exit)) = process::reap() {
             if let Some(rank) = self.running.remove(&pid) {
                 self.members.see_off(rank).await;
+                if rank.index() >= self.orders.plan.host_of.len() {
+                    self.lifelines.remove(&rank);
+                }
                 self.launcher.send(&FromAgent::Exited(rank, exit));
             }
         }

@@ -31,8 +31,13 @@ pub fn descriptors_for(ranks_on_host: usize) -> u64 {
 /// descriptors for each rank of the host.
 pub fn prepare(ranks_on_host: usize) -> io::Result<()> {
     process::set_child_subreaper(Some(process::getpid()))?;
+    allow_descriptors(descriptors_for(ranks_on_host))
+}
+
+/// Lets this process hold `wanted` descriptors, or as many as it may.
+pub fn allow_descriptors(wanted: u64) -> io::Result<()> {
     let mut limit = process::getrlimit(Resource::Nofile);
-    let wanted = descriptors_for(ranks_on_host).min(limit.maximum.unwrap_or(u64::MAX));
+    let wanted = wanted.min(limit.maximum.unwrap_or(u64::MAX));
     limit.current = limit.current.map(|current| current.max(wanted));
     Ok(process::setrlimit(Resource::Nofile, limit)?)
 }

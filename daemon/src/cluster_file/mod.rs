@@ -34,6 +34,11 @@ impl ClusterFile {
         parsed.with_context(|| path.display().to_string())
     }
 
+    /// What stands for a file where there is none: one network of `names`.
+    pub fn of_hosts(names: Vec<String>) -> Self {
+        Self { slots: vec![None; names.len()], atlas: Atlas::of_hosts(names), control: Vec::new() }
+    }
+
     pub fn parse(text: &str) -> Result<Self> {
         draft::parse(text)
     }

@@ -1,5 +1,6 @@
 //! The daemon's TOML file. Each value is checked as it is read, so that an error names its line.
 
+use super::cluster::site::Site;
 use super::key::ClusterKey;
 use crate::board::config::WorkerConfig;
 use crate::node::{self, Quota, Terms};
@@ -12,7 +13,7 @@ use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use toml::Spanned;
 use unisono_drivers::xdp;
-use unisono_uapi::cluster::DEFAULT_PORT;
+use unisono_uapi::cluster::{DEFAULT_GATEWAY_PORT, DEFAULT_PORT};
 use unisono_uapi::control::DAEMON_SOCKET;
 use unisono_uapi::net::XdpMode;
 
@@ -35,11 +36,15 @@ pub struct Config {
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct ClusterConfig {
     key_file: Spanned<PathBuf>,
+    /// The cluster file.
+    pub file: Option<PathBuf>,
     #[serde(default)]
     pub seeds: Vec<Seed>,
     pub address: Option<OwnAddress>,
     #[serde(default = "default_port")]
     pub port: NonZero<u16>,
+    #[serde(default = "default_gateway_port")]
+    pub gateway_port: NonZero<u16>,
 }
 
 #[derive(Clone, Default, Deserialize, Serialize)]
@@ -66,6 +71,10 @@ impl InterfaceConfig {
 
 fn default_port() -> NonZero<u16> {
     NonZero::new(DEFAULT_PORT).expect("it is not 0")
+}
+
+fn default_gateway_port() -> NonZero<u16> {
+    NonZero::new(DEFAULT_GATEWAY_PORT).expect("it is not 0")
 }
 
 impl Default for Config {
@@ -210,6 +219,30 @@ impl Config {
         Terms::Operator { group, interfaces: interfaces.collect() }
     }
 
+    /// The options of each interface that AF_XDP may be used on.
+    pub fn xdp_options(&self) -> impl Fn(&str) -> xdp::Options + Send + use<> {
+        let interfaces = self.interface.clone();
+        move |name| {
+            interfaces.get(&InterfaceName(name.into())).cloned().unwrap_or_default().options()
+        }
+    }
+
+    /// Reads the cluster file that this one, at `path`, names. It gives the seeds and the address
+    /// that are not set.
+    pub fn read_site(&mut self, path: &Path) -> Result<Option<Site>> {
+        let Some(ClusterConfig { file: Some(file), seeds, address, .. }) = &mut self.cluster else {
+            return Ok(None);
+        };
+        let site = Site::read(&path.with_file_name("").join(file), &self.name.0)?;
+        if seeds.is_empty() {
+            *seeds = site.seeds();
+        }
+        if address.is_none() {
+            *address = site.control_address()?.map(OwnAddress);
+        }
+        Ok(Some(site))
+    }
+
     /// The configuration in a file, and the key that it names.
     pub fn read(path: &Path) -> Result<(Self, Option<ClusterKey>)> {
         let text = std::fs::read_to_string(path).with_context(|| path.display().to_string())?;
@@ -223,15 +256,18 @@ impl Config {
             let problem = worker.get_ref().problem(config.cluster.is_some());
             problem.map_or(Ok(()), |problem| Err(at(worker.span().start, &problem)))?;
         }
-        let Some(ClusterConfig { key_file, seeds, address, .. }) = &config.cluster else {
+        let Some(ClusterConfig { key_file, seeds, address, file, .. }) = &config.cluster else {
             let Some(metrics) = &config.metrics else { return Ok((config, None)) };
             let problem = "with no cluster.key-file the daemon listens on no network address: \
                 set one, or use `unisono status --prometheus`";
             return Err(at(metrics.span().start, &problem));
         };
         let line = key_file.span().start;
-        if seeds.is_empty() && address.is_none() {
-            return Err(at(line, &"a cluster needs seeds, or for its first node an address"));
+        if seeds.is_empty() && address.is_none() && file.is_none() {
+            return Err(at(
+                line,
+                &"a cluster needs seeds or a file, or for its first node an address",
+            ));
         }
         let key_file = path.with_file_name("").join(key_file.get_ref());
         let key = ClusterKey::read(&key_file)

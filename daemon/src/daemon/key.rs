@@ -72,6 +72,11 @@ impl ClusterKey {
         blake3::derive_key("unisono 2027 cluster handshake", &self.0)
     }
 
+    /// What daemons' gateways show each other.
+    pub fn gateway_pass(&self) -> JobKey {
+        JobKey(blake3::derive_key("unisono 2027 gateway pass", &self.0))
+    }
+
     /// Every daemon comes to the same key for a job, so it is never stored or sent between them.
     pub fn job_key(&self, job: &JobName, size: u32) -> JobKey {
         let material = control::encode(&(self.0, job, size));

@@ -49,7 +49,8 @@ pub fn allow_most_files() -> std::io::Result<()> {
 pub async fn run(options: Options) -> Result<()> {
     let default = Some(Path::new(DEFAULT_FILE)).filter(|path| path.try_exists().unwrap_or(true));
     let file = options.config.as_deref().or(default);
-    let (config, key) = file.map(Config::read).transpose()?.unwrap_or_default();
+    let (mut config, key) = file.map(Config::read).transpose()?.unwrap_or_default();
+    let mut site = file.map(|path| config.read_site(path)).transpose()?.flatten();
     if options.check {
         return Ok(std::io::stdout().write_all(toml::to_string(&config)?.as_bytes())?);
     }
@@ -64,11 +65,17 @@ pub async fn run(options: Options) -> Result<()> {
         None => None,
     };
     let address = for_daemons.as_ref().map(TcpListener::local_addr).transpose()?;
+    if let Some(((site, cluster), key)) =
+        site.as_mut().zip(config.cluster.as_ref()).zip(key.as_ref())
+    {
+        site.open_gateway(cluster, key, config.xdp_options())?;
+    }
     let start_core =
         |cpu| ModuleCore::start(cpu).with_context(|| format!("module-core: running on CPU {cpu}"));
     let module_core = config.module_core.map(start_core).transpose()?;
     let policy = Policy {
         module_core,
+        gateway: site.as_ref().and_then(|site| site.forwarder.clone()),
         serves_all_users: true,
         quota: config.quota,
         xdp: config.xdp_terms(),
@@ -86,7 +93,7 @@ pub async fn run(options: Options) -> Result<()> {
     let worker = worker.transpose()?;
     let (registry, settled_at) = (names::Shared::default(), Instant::now() + names::SETTLING);
     let cluster = config.cluster.zip(key).zip(for_daemons).map(|((config, key), listener)| {
-        Cluster::join(config, key, listener, node.clone(), registry.clone(), settled_at)
+        Cluster::join(config, key, site, listener, node.clone(), registry.clone(), settled_at)
     });
     let names = Arc::new(Names { registry, cluster: cluster.transpose()?, settled_at });
 

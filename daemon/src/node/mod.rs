@@ -19,6 +19,7 @@ pub use modules::ModuleCore;
 pub use quota::Quota;
 pub use refusal::{Reason, Refusal, Refusals, log};
 
+use crate::forwarder::Forwarder;
 use census::Census;
 use lender::Lender;
 use quota::Accounts;
@@ -74,6 +75,7 @@ pub struct Policy {
     pub quota: Quota,
     pub xdp: Terms,
     pub module_core: Option<ModuleCore>,
+    pub gateway: Option<Arc<Forwarder>>,
 }
 
 pub struct Node {
@@ -177,6 +179,10 @@ impl Node {
     /// This node, with the ranks of `viewer`, or of all users.
     pub async fn status(&self, viewer: Option<u32>) -> NodeStatus {
         NodeStatus {
+            gateway: match &self.policy.gateway {
+                Some(gateway) => gateway.report().await,
+                None => None,
+            },
             ranks: self.census.take(viewer).await,
             queues: self.accounts.queues_lent(),
             refusals: self.refusals.counts(),

@@ -143,8 +143,10 @@ impl Node {
                 Event::Message(FromRank::Report(report)) if inquiries.is_asked => {
                     inquiries.answer(&report)
                 }
-                // A program may make names as fast as it likes. Their number is what has a limit.
-                Event::Message(message @ FromRank::Names(_)) => member.hear(message).await?,
+                // A program may make names and processes as fast as it likes. Their number has a limit.
+                Event::Message(
+                    message @ (FromRank::Names(_) | FromRank::Spawn(..) | FromRank::Met(_)),
+                ) => member.hear(message).await?,
                 Event::Message(_) if !allowance.take(Instant::now()) => {
                     return Err(Reason::Flood.because(format_args!(
                         "it sent more than {} messages a second",

@@ -1,12 +1,11 @@
 //! Starting a host's agent, here or through the remote shell, and listening to it.
 
-use super::host_list::Block;
+use super::territory::{Assignment, Territory};
 use super::{Event, FORWARDED_SIGNALS};
 use crate::channel::{Reader, Writer};
 use anyhow::{Context, Result, anyhow, bail};
 use std::ffi::OsString;
 use std::io::Write;
-use std::ops::Range;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::process::Stdio;
 use std::time::Duration;
@@ -14,7 +13,10 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, ChildStdout, Command};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
+use unisono_uapi::Rank;
+use unisono_uapi::atlas::MachineId;
 use unisono_uapi::launch::{FromAgent, GREETING, HEARTBEAT, Site};
+use unisono_uapi::net::NetCard;
 
 /// The most that a login script may print before the agent speaks.
 const MOST_CHATTER: u64 = 1 << 20;
@@ -23,21 +25,34 @@ const STATUS_PATIENCE: Duration = Duration::from_millis(200);
 
 pub struct Host {
     pub name: String,
-    pub ranks: Range<u32>,
+    pub machine: MachineId,
+    /// In order. Spawned ones are added.
+    pub ranks: Vec<u32>,
+    /// Those of them whose processes have yet to end.
+    pub running: usize,
+    pub forwards: bool,
+    /// Its gateway's port, once that is open.
+    pub gateway: Option<NetCard>,
     pub agent: Writer,
     pub site: Option<Site>,
+    /// The ways to log in that have not been tried, the next one last.
+    pub logins: Vec<Vec<String>>,
+    /// Whether it has had its orders to run ranks.
+    pub is_briefed: bool,
+    pub is_dismissed: bool,
     pub is_finished: bool,
 }
 
 /// How agents are started and watched.
-pub struct Summons<'a> {
-    pub rsh: Option<&'a str>,
+pub struct Summons {
+    pub rsh: Option<String>,
+    pub events: UnboundedSender<Event>,
     pub wants_nics: bool,
     /// How long another host may be silent.
     pub timeout: Duration,
 }
 
-impl Summons<'_> {
+impl Summons {
     /// A hostfile names this host too, and a user may well have no way to log in to it.
     fn is_direct(&self, name: &str) -> bool {
         let own = rustix::system::uname();
@@ -48,22 +63,24 @@ impl Summons<'_> {
     }
 }
 
-fn agent_command(name: &str, summons: &Summons) -> Result<Command> {
+/// The command that starts an agent on the last of `hosts` by way of those before it, or with none here.
+fn agent_command(hosts: &[String], summons: &Summons) -> Result<Command> {
     let own = std::env::current_exe().context("finding this program")?;
-    let arguments = if summons.wants_nics { "agent --nics" } else { "agent" };
-    let mut command;
-    if summons.is_direct(name) {
-        command = Command::new(own);
-        command.args(arguments.split(' ')).process_group(0);
-    } else {
-        let words = shlex::split(summons.rsh.unwrap_or("ssh")).filter(|words| !words.is_empty());
-        let words = words.context("--rsh is empty, or has an unclosed quote")?;
-        let quoted = shlex::bytes::try_quote(own.as_os_str().as_bytes())?;
-        command = Command::new(&words[0]);
-        command
-            .args(&words[1..])
-            .arg(name)
-            .arg(OsString::from_vec([b"exec ", &*quoted, b" ", arguments.as_bytes()].concat()));
+    let agent = [own.into(), "agent".into()].into_iter();
+    let mut words: Vec<OsString> =
+        agent.chain(summons.wants_nics.then(|| "--nics".into())).collect();
+    for host in hosts.iter().rev() {
+        let shell =
+            shlex::split(summons.rsh.as_deref().unwrap_or("ssh")).filter(|words| !words.is_empty());
+        let shell = shell.context("--rsh is empty, or has an unclosed quote")?;
+        let quoted = shlex::bytes::try_join(words.iter().map(|word| word.as_bytes()))?;
+        let remote = OsString::from_vec([b"exec ", &*quoted].concat());
+        words = shell.into_iter().map(Into::into).chain([host.into(), remote]).collect();
+    }
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]);
+    if hosts.is_empty() {
+        command.process_group(0);
     }
     let tie = || {
         // The shell stays in the terminal's group to ask for a password, but must outlive a Ctrl-C.
@@ -83,18 +100,46 @@ impl Host {
     /// Starts the agent, whose messages come as events with `index`.
     pub fn start(
         index: usize,
-        (name, ranks): Block,
+        assignment: Assignment,
+        territory: &Territory,
         summons: &Summons,
-        events: UnboundedSender<Event>,
     ) -> Result<Self> {
-        let mut command = agent_command(&name, summons)?;
+        let Assignment { machine, ranks, forwards } = assignment;
+        let name = territory.name(machine).to_owned();
+        let mut logins =
+            if summons.is_direct(&name) { Vec::new() } else { territory.logins(machine) };
+        Ok(Self {
+            agent: summons.log_in(index, &name, &logins.pop().unwrap_or_default())?,
+            running: ranks.len(),
+            name,
+            machine,
+            ranks,
+            forwards,
+            gateway: None,
+            site: None,
+            logins,
+            is_briefed: false,
+            is_dismissed: false,
+            is_finished: false,
+        })
+    }
+
+    pub fn has(&self, rank: Rank) -> bool {
+        self.ranks.binary_search(&rank.0).is_ok()
+    }
+}
+
+impl Summons {
+    /// Starts the agent of the host `name` by way of `hosts`, and returns the way to it.
+    pub fn log_in(&self, index: usize, name: &str, hosts: &[String]) -> Result<Writer> {
+        let (mut command, events) = (agent_command(hosts, self)?, self.events.clone());
         let program = command.as_std().get_program().to_owned();
         let mut child =
             command.spawn().with_context(|| format!("starting {}", program.display()))?;
         let (stdin, stdout) =
             child.stdin.take().zip(child.stdout.take()).context("the agent has no pipes")?;
         // This host cannot be gone, and its agent may be stopped for as long as its user likes.
-        let timeout = (!summons.is_direct(&name)).then_some(summons.timeout);
+        let timeout = (!hosts.is_empty()).then_some(self.timeout);
         let waiting = format!("still waiting for {name} to answer");
         tokio::spawn(async move {
             let pass_on = |message| drop(events.send(Event::Agent(index, message)));
@@ -102,7 +147,7 @@ impl Host {
             let _ =
                 events.send(Event::AgentEnded(index, explain(ended, &mut child, &program).await));
         });
-        Ok(Self { name, ranks, agent: Writer::new(stdin).0, site: None, is_finished: false })
+        Ok(Writer::new(stdin).0)
     }
 }
 

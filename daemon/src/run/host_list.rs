@@ -1,22 +1,21 @@
-//! Which host each rank gets, from `--hosts` or from a hostfile.
+//! Which host each rank gets, from `--hosts`, a hostfile or a placement.
 
 use anyhow::{Context, Result, bail, ensure};
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 use std::net::Ipv6Addr;
-use std::ops::Range;
 use std::str::FromStr;
 use unisono_uapi::MAX_RANKS;
 
 /// A host as the remote shell is to be given it, and its ranks.
-pub type Block = (String, Range<u32>);
+pub type Block = (String, Vec<u32>);
 
 /// Numbers the ranks host by host, and leaves out the hosts that get none.
 fn blocks<'a>(counts: impl Iterator<Item = (&'a String, u32)>) -> Vec<Block> {
     let mut next = 0;
     let block = |(name, count): (&String, u32)| {
         next += count;
-        (name.clone(), next - count..next)
+        (name.clone(), (next - count..next).collect())
     };
     counts.filter(|(_, count)| *count > 0).map(block).collect()
 }
@@ -76,6 +75,10 @@ impl FromStr for HostList {
 }
 
 impl HostList {
+    pub fn of(names: impl Iterator<Item = String>) -> Self {
+        Self(names.map(|name| (name, None)).collect())
+    }
+
     pub fn entries(&self) -> &[(String, Option<u32>)] {
         &self.0
     }
@@ -146,7 +149,31 @@ impl Offer {
 #[derive(Debug)]
 pub struct Hostfile(Vec<Offer>);
 
+/// Reads a placement: a host on each line, the first for rank 0.
+pub fn parse_placement(text: &str) -> Result<Vec<Block>> {
+    let (mut blocks, mut index_of) = (Vec::<Block>::new(), HashMap::new());
+    let text = text.replace("\r\n", "\n");
+    let lines =
+        text.split(['\n', '\r']).map(|line| line.split('#').next().unwrap_or_default().trim());
+    for (rank, (number, name)) in (0..).zip((1..).zip(lines).filter(|(_, name)| !name.is_empty())) {
+        ensure!(
+            is_host_name(name),
+            "line {number}: {name:?} is no host name: each rank has a line with its host"
+        );
+        ensure!(rank < MAX_RANKS, "line {number}: a job has at most {MAX_RANKS} ranks");
+        let index = *index_of.entry(name.to_lowercase()).or_insert(blocks.len());
+        blocks.extend((index == blocks.len()).then(|| (name.into(), Vec::new())));
+        blocks[index].1.push(rank);
+    }
+    ensure!(!blocks.is_empty(), "it places no rank");
+    Ok(blocks)
+}
+
 impl Hostfile {
+    pub fn of(hosts: impl Iterator<Item = (String, u32)>) -> Self {
+        Self(hosts.map(|(name, slots)| Offer { name, slots, max_slots: MAX_RANKS }).collect())
+    }
+
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let text = encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n");
         let (mut offers, mut index_of) = (Vec::<Offer>::new(), HashMap::new());

@@ -1,35 +1,42 @@
 //! `unisono run`: starts an agent on each host, relays the job's news, and sees the job out.
 
 mod console;
+mod guests;
 mod host;
 pub mod host_list;
 mod names;
 mod options;
 mod placement;
 mod restart;
+mod start;
+mod territory;
+mod traffic;
 mod verdict;
 
 pub use options::Options;
 
 use anyhow::{Context, Result};
 use console::Printer;
+use guests::Guests;
 use host::{Host, Summons};
 use names::Names;
-use placement::{Place, Policy};
+use placement::Place;
 use restart::Ending;
 use std::collections::HashSet;
 use std::ffi::OsString;
-use std::io::{self, IsTerminal};
-use std::iter;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
+use territory::Territory;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
+use traffic::Traffic;
 use unisono::Settings;
 use unisono_uapi::Rank;
-use unisono_uapi::control::{Card, Departure, Plan, ToRank};
-use unisono_uapi::launch::{Exit, FromAgent, HostId, Orders, ToAgent};
+use unisono_uapi::control::{Card, Departure, ToRank};
+use unisono_uapi::launch::{Exit, FromAgent, HostId, ToAgent};
+use unisono_uapi::named::PeerNews;
 use verdict::Verdict;
 
 pub const FORWARDED_SIGNALS: [i32; 8] = [
@@ -59,6 +66,23 @@ enum Event {
     OutputFailed(io::Error),
 }
 
+/// Something that every rank is told, also one that is spawned later.
+struct News {
+    message: ToRank,
+    /// The host of the rank that has come.
+    about: Option<HostId>,
+}
+
+impl News {
+    fn tell(&self, host: &Host) {
+        let mut message = self.message.clone();
+        if let ToRank::Peer(PeerNews::Came { is_near, .. }) = &mut message {
+            *is_near = self.about.as_ref() == host.site.as_ref().map(|site| &site.host);
+        }
+        host.agent.send(&ToAgent::Tell(message));
+    }
+}
+
 struct Job {
     options: Arc<Options>,
     /// Whether an earlier launch has had the standard input.
@@ -67,9 +91,21 @@ struct Job {
     is_final: bool,
     settings: Settings,
     environment: Vec<(OsString, OsString)>,
+    /// The ranks that start together.
+    size: u32,
+    /// Its id and key derive from this.
+    secret: [u8; 40],
+    territory: Territory,
+    summons: Summons,
     hosts: Vec<Host>,
     printer: Printer,
     /// Present once the ranks have been started.
+    briefing: Option<start::Briefing>,
+    news: Vec<News>,
+    /// The ranks that have joined, and not left.
+    present: HashSet<Rank>,
+    guests: Guests,
+    traffic: Option<Traffic>,
     input_taken: Option<std::sync::mpsc::Sender<()>>,
     cards: Vec<Option<Card>>,
     cards_missing: usize,
@@ -101,18 +137,29 @@ pub async fn run(options: Options) -> Result<i32> {
 /// Starts the job once, and sees it out.
 async fn launch(options: &Arc<Options>, signals: &mut Signals, is_again: bool) -> Result<Ending> {
     let (settings, environment) = options.environment()?;
-    let blocks = options.blocks()?;
-    let ranks = blocks.iter().map(|(_, block)| block.len()).sum();
+    let (territory, assignments) = Territory::survey(options, settings.driver)?;
+    let traffic = options.record_traffic.as_deref().map(Traffic::new).transpose()?;
+    let ranks = assignments.iter().map(|it| it.ranks.len()).sum();
     let (events, mut inbox) = mpsc::unbounded_channel();
     let summons = Summons {
-        rsh: options.rsh.as_deref(),
-        wants_nics: blocks.len() > 1 || options.place == Some(Place::Nic),
+        rsh: options.rsh.clone(),
+        events: events.clone(),
+        wants_nics: assignments.len() > 1 || options.place == Some(Place::Nic),
         timeout: settings.host_timeout,
     };
-    let start = |(index, block)| Host::start(index, block, &summons, events.clone());
+    let start = |(index, assignment)| Host::start(index, assignment, &territory, &summons);
     let mut job = Job {
-        hosts: blocks.into_iter().enumerate().map(start).collect::<Result<_>>()?,
+        hosts: assignments.into_iter().enumerate().map(start).collect::<Result<_>>()?,
+        size: ranks as u32,
+        secret: unisono_drivers::random()?,
+        territory,
+        summons,
         printer: Printer::start(events),
+        briefing: None,
+        news: Vec::new(),
+        present: HashSet::new(),
+        guests: Guests::default(),
+        traffic,
         input_taken: None,
         cards: vec![None; ranks],
         cards_missing: ranks,
@@ -135,6 +182,7 @@ async fn launch(options: &Arc<Options>, signals: &mut Signals, is_again: bool) -
             Some(number) = signals.recv() => job.on_signal(number).await,
             () = tokio::time::sleep_until(due), if job.ending.is_some() => job.escalate(),
             () = job.names.due() => job.names.tick(&job.hosts),
+            () = job.guests.due() => job.hurry_guests(),
         }
     }
     job.conclude(inbox, signals).await
@@ -151,58 +199,125 @@ impl Job {
         self.hosts.iter().for_each(|host| host.agent.send(message));
     }
 
+    fn publish(&mut self, news: News) {
+        self.hosts
+            .iter()
+            .filter(|host| host.is_briefed || host.forwards)
+            .for_each(|host| news.tell(host));
+        self.news.push(news);
+    }
+
     fn announce_departure(&mut self, rank: Rank, departure: Departure) {
-        self.names.forget(rank, &self.hosts);
-        self.tell_agents(&ToAgent::Tell(ToRank::Left(rank, departure)));
+        if self.is_member(rank) {
+            self.names.forget(rank, &self.hosts);
+            self.present.remove(&rank);
+            self.publish(News { message: ToRank::Left(rank, departure), about: None });
+            self.note_meeting(rank, None);
+        }
+    }
+
+    /// Lets go of each agent whose ranks have ended, and of gateways once all ranks have.
+    fn dismiss_idle_agents(&mut self) {
+        let is_over = self.hosts.iter().all(|host| host.running == 0);
+        for host in self.hosts.iter_mut().filter(|it| it.running == 0 && (is_over || !it.forwards))
+        {
+            if !std::mem::replace(&mut host.is_dismissed, true) {
+                host.agent.send(&ToAgent::Dismiss);
+            }
+        }
     }
 
     fn handle(&mut self, event: Event) -> Result<()> {
-        let is_started = self.input_taken.is_some();
         match event {
             Event::Agent(index, message) => self.on_message(index, message)?,
             Event::AgentEnded(index, Ok(())) => self.hosts[index].is_finished = true,
-            Event::AgentEnded(index, Err(error)) if !is_started => {
-                return Err(
-                    error.context(format!("cannot start an agent on {}", self.hosts[index].name))
-                );
-            }
-            Event::AgentEnded(index, Err(error)) => {
-                self.hosts[index].is_finished = true;
-                self.printer
-                    .say(format_args!("lost the agent on {}: {error:#}", self.hosts[index].name));
-                for rank in self.hosts[index].ranks.clone() {
-                    self.announce_departure(Rank(rank), Departure::CutOff);
-                }
-                // A rank may notice the host's silence just before the launcher does.
-                let blamed = self.verdict.first_blamed();
-                if blamed.is_some_and(|rank| self.hosts[index].ranks.contains(&rank.0)) {
-                    self.own_failure.get_or_insert(crate::OWN_FAILURE);
-                }
-                self.note_own_failure(crate::OWN_FAILURE);
-                self.end_unless_told_to_keep_going();
-            }
+            Event::AgentEnded(index, Err(error)) => self.on_lost_agent(index, error)?,
             Event::OutputFailed(error) => self.on_output_failure(&error),
         }
         Ok(())
     }
 
+    fn on_lost_agent(&mut self, index: usize, error: anyhow::Error) -> Result<()> {
+        let host = &mut self.hosts[index];
+        let name = host.name.clone();
+        if let Some(login) = host.logins.pop_if(|_| host.site.is_none() && !host.is_dismissed) {
+            let gateways = login[..login.len() - 1].join(" and ");
+            self.printer.say(format_args!("logging in to {name} through {gateways}, as {error:#}"));
+            host.agent = self.summons.log_in(index, &name, &login)?;
+            return Ok(());
+        }
+        let not_started = format!("cannot start an agent on {name}");
+        if self.briefing.is_none() && !host.ranks.is_empty() {
+            return Err(error.context(not_started));
+        }
+        (host.is_finished, host.running) = (true, 0);
+        let (ranks, what) =
+            (host.ranks.clone(), if host.forwards { "gateway" } else { "agent on" });
+        let lost = format!("lost the {what} {name}: {error:#}");
+        let why = if host.site.is_some() { lost } else { format!("{not_started}: {error:#}") };
+        self.printer.say(&why);
+        self.lose_guests_of(index, &why);
+        self.dismiss_idle_agents();
+        if !ranks.iter().any(|&rank| self.is_member(Rank(rank))) {
+            return self.start_if_ready();
+        }
+        ranks.into_iter().for_each(|rank| self.announce_departure(Rank(rank), Departure::CutOff));
+        // A rank may notice the host's silence just before the launcher does.
+        if self.verdict.first_blamed().is_some_and(|rank| self.hosts[index].has(rank)) {
+            self.own_failure.get_or_insert(crate::OWN_FAILURE);
+        }
+        self.note_own_failure(crate::OWN_FAILURE);
+        self.end_unless_told_to_keep_going();
+        Ok(())
+    }
+
+    fn on_card(&mut self, rank: Rank, card: Card) {
+        if let Some(slot @ None) = self.cards.get_mut(rank.index()) {
+            *slot = Some(card);
+            self.cards_missing -= 1;
+            self.present.insert(rank);
+        }
+        if self.cards_missing == 0 && !self.cards.is_empty() {
+            let cards = self.cards.drain(..).flatten().collect();
+            self.publish(News { message: ToRank::Directory(cards), about: None });
+            self.traffic.iter_mut().for_each(Traffic::begin);
+        }
+    }
+
+    fn on_exit(&mut self, index: usize, rank: Rank, exit: Exit) {
+        self.hosts[index].running = self.hosts[index].running.saturating_sub(1);
+        if !self.is_member(rank) {
+            self.mourn_guest(rank, &exit);
+        // Once the launcher has begun to end ranks, their statuses are its own doing.
+        } else if exit != Exit::Code(0) && self.ending.is_none_or(|(step, _)| step == 0) {
+            if self.options.keep_going {
+                self.printer.say(format_args!(
+                    "rank {rank} {}; the others go on",
+                    verdict::describe(&exit)
+                ));
+            }
+            self.is_final |= matches!(exit, Exit::NotStarted(..));
+            self.verdict.note_failure(rank, exit);
+            self.end_unless_told_to_keep_going();
+        }
+        if self.hosts[index].running == 0 {
+            self.dismiss_idle_agents();
+        }
+    }
+
     fn on_message(&mut self, index: usize, message: FromAgent) -> Result<()> {
         match message {
-            FromAgent::Hello(site) => {
-                self.hosts[index].site = Some(site);
-                if self.hosts.iter().all(|host| host.site.is_some()) {
-                    self.start_ranks()?;
-                }
+            FromAgent::Hello(site) => self.on_hello(index, site)?,
+            FromAgent::Gateway(card) => {
+                self.hosts[index].gateway = Some(card);
+                self.start_if_ready()?;
             }
-            FromAgent::Card(rank, card) => {
-                if let Some(slot @ None) = self.cards.get_mut(rank.index()) {
-                    *slot = Some(card);
-                    self.cards_missing -= 1;
-                }
-                if self.cards_missing == 0 && !self.cards.is_empty() {
-                    let cards = self.cards.drain(..).flatten().collect();
-                    self.tell_agents(&ToAgent::Tell(ToRank::Directory(cards)));
-                }
+            FromAgent::Card(rank, card) if rank.0 < self.size => self.on_card(rank, card),
+            FromAgent::Card(guest, card) => self.introduce_guest(index, guest, card),
+            FromAgent::Spawn(parent, spawn, timeout) => self.spawn(parent, spawn, timeout),
+            FromAgent::Met(rank, guest) => self.note_meeting(rank, Some(guest)),
+            FromAgent::Traffic(rank, sent) => {
+                self.traffic.as_mut().map_or((), |traffic| traffic.add(rank, sent))
             }
             FromAgent::Left(rank, how) => self.announce_departure(rank, how),
             FromAgent::Names(rank, message) => self.names.hear(rank, message, &self.hosts),
@@ -214,63 +329,9 @@ impl Job {
             FromAgent::InputTaken => {
                 self.input_taken.iter().for_each(|taken| taken.send(()).unwrap_or(()))
             }
-            // Once the launcher has begun to end ranks, their statuses are its own doing.
-            FromAgent::Exited(rank, exit)
-                if exit != Exit::Code(0) && self.ending.is_none_or(|(step, _)| step == 0) =>
-            {
-                if self.options.keep_going {
-                    self.printer.say(format_args!(
-                        "rank {rank} {}; the others go on",
-                        verdict::describe(&exit)
-                    ));
-                }
-                self.is_final |= matches!(exit, Exit::NotStarted(..));
-                self.verdict.note_failure(rank, exit);
-                self.end_unless_told_to_keep_going();
-            }
-            FromAgent::Alive
-            | FromAgent::Exited(..)
-            | FromAgent::Notice(_)
-            | FromAgent::Finished => {}
+            FromAgent::Exited(rank, exit) => self.on_exit(index, rank, exit),
+            FromAgent::Alive | FromAgent::Notice(_) | FromAgent::Finished => {}
         }
-        Ok(())
-    }
-
-    fn start_ranks(&mut self) -> Result<()> {
-        let sites: Vec<_> = self
-            .hosts
-            .iter()
-            .filter_map(|host| Some((host.name.as_str(), host.site.as_ref()?, host.ranks.len())))
-            .collect();
-        let interface = self.settings.interfaces.first().map(String::as_str);
-        let policy = Policy { bind: &self.options.bind, place: self.options.place, interface };
-        let pins = policy.pin(&sites)?;
-        let of_ranks = sites.iter().flat_map(|&(_, site, ranks)| iter::repeat_n(&site.host, ranks));
-        let plan = Plan::new(unisono_drivers::random()?, HostId::number(of_ranks));
-        let directory = std::env::current_dir().context("finding the working directory")?;
-        for (host, (name, site, _)) in self.hosts.iter().zip(&sites) {
-            let pins = &pins[host.ranks.start as usize..host.ranks.end as usize];
-            if !self.options.quiet {
-                let pinning = policy.describe(site, host.ranks.clone(), pins);
-                self.printer.say(format_args!("{name}: {pinning}"));
-            }
-            let cpus = pins.iter().map(|pin| pin.iter().map(|cpu| cpu.number).collect());
-            host.agent.send(&ToAgent::Start(Orders {
-                plan: plan.clone(),
-                ranks: host.ranks.clone().map(Rank).zip(cpus).collect(),
-                command: self.options.command.clone(),
-                environment: self.environment.clone(),
-                directory: directory.clone().into(),
-                is_watched: [io::stdout().is_terminal(), io::stderr().is_terminal()],
-            }));
-        }
-        let first = &self.hosts[0].agent;
-        self.input_taken = Some(if self.is_again {
-            first.send(&ToAgent::Input(Vec::new()));
-            std::sync::mpsc::channel().0
-        } else {
-            console::forward_input(first.clone())
-        });
         Ok(())
     }
 
@@ -278,7 +339,7 @@ impl Job {
         self.is_final |=
             [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM].contains(&number);
         self.interrupts += u32::from(number == libc::SIGINT);
-        if self.input_taken.is_some() {
+        if self.briefing.is_some() {
             // A second Ctrl-C is for ranks that ignored the first.
             let is_repeated = number == libc::SIGINT && self.interrupts > 1;
             self.tell_agents(&ToAgent::Signal(if is_repeated { libc::SIGKILL } else { number }));
@@ -344,15 +405,15 @@ impl Job {
     }
 
     async fn conclude(
-        self,
+        mut self,
         mut inbox: mpsc::UnboundedReceiver<Event>,
         signals: &mut Signals,
     ) -> Result<Ending> {
         let mut status = self.own_failure;
         if let (None, Some((rank, exit))) = (status, self.verdict.first()) {
-            let host = self.hosts.iter().find(|host| host.ranks.contains(&rank.0));
+            let host = self.hosts.iter().find(|host| host.has(*rank));
             let place = host
-                .filter(|_| self.options.names_hosts())
+                .filter(|_| self.options.host_flag().is_some() || self.options.cluster.is_some())
                 .map(|host| format!(" on {}", host.name));
             self.printer.say(format_args!(
                 "rank {rank}{} {}",
@@ -360,6 +421,17 @@ impl Job {
                 verdict::describe(exit)
             ));
             status = Some(verdict::status(exit));
+        }
+        if let Some(traffic) = &self.traffic {
+            let written = if status.is_none() {
+                traffic.write()
+            } else {
+                Ok(self.printer.say("no traffic is recorded of a job that fails"))
+            };
+            if let Err(error) = written {
+                self.printer.say(format_args!("{error:#}"));
+                (status, self.is_final) = (Some(crate::OWN_FAILURE), true);
+            }
         }
         let is_mishap = status.is_some() && !self.is_final;
         let mut printed = std::pin::pin!(self.printer.finish());

@@ -36,7 +36,7 @@ impl Names {
 
     fn deliver(&mut self, hosts: &[Host]) {
         for (rank, news) in self.0.take_mail() {
-            if let Some(host) = hosts.iter().find(|host| host.ranks.contains(&rank.0)) {
+            if let Some(host) = hosts.iter().find(|host| host.has(rank)) {
                 host.agent.send(&ToAgent::Names(rank, news));
             }
         }

@@ -1,13 +1,13 @@
 //! The command line of `unisono run`.
 
-use super::host_list::{Block, HostList, Hostfile};
+use super::host_list::{Block, HostList, Hostfile, parse_placement};
 use super::placement::{Binding, Place};
+use crate::cluster_file::ClusterFile;
+use crate::text_file;
 use anyhow::{Context, Result};
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::Read;
 use std::path::PathBuf;
 use unisono::settings::{
     self, DEFINITIONS, Definition, FILE_VARIABLE, RESUME_VARIABLE, Resume, Settings,
@@ -16,8 +16,8 @@ use unisono_uapi::MAX_RANKS;
 
 #[derive(Args)]
 pub struct Options {
-    /// The number of ranks [default: the hostfile's slots]
-    #[arg(short = 'n', long, required_unless_present = "hostfile", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_RANKS)))]
+    /// The number of ranks [default: the slots of the hostfile or cluster file]
+    #[arg(short = 'n', long, required_unless_present_any = ["hostfile", "cluster", "placement"], value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_RANKS)))]
     ranks: Option<u32>,
     /// Hosts that share the ranks in equal blocks; HOST:N gives one exactly N [default: this host]
     #[arg(long, value_name = "A,B,...")]
@@ -25,6 +25,15 @@ pub struct Options {
     /// Read the hosts from a file in the form of Open MPI, MPICH or PBS
     #[arg(long, alias = "machinefile", value_name = "FILE", conflicts_with = "hosts")]
     hostfile: Option<PathBuf>,
+    /// Read each rank's host from a file with a line for each rank, as `unisono plan` writes it
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["hosts", "hostfile"])]
+    placement: Option<PathBuf>,
+    /// Read the networks, nodes and gateways from a TOML file; its nodes are the default hosts
+    #[arg(long, value_name = "FILE")]
+    pub cluster: Option<PathBuf>,
+    /// Write the bytes a second that each rank sent to each other as CSV, for `unisono plan`
+    #[arg(long, value_name = "FILE")]
+    pub record_traffic: Option<PathBuf>,
     /// The remote shell, called as CMD HOST COMMAND [default: ssh]
     #[arg(long, value_name = "CMD")]
     pub rsh: Option<String>,
@@ -94,32 +103,49 @@ impl FromArgMatches for SettingFlags {
     }
 }
 
-/// A hostfile for the largest job is well below this, and `/dev/zero` is not.
-const LONGEST_HOSTFILE: u64 = 64 << 20;
-
 impl Options {
-    /// Whether the user named any host.
-    pub fn names_hosts(&self) -> bool {
-        self.hosts.is_some() || self.hostfile.is_some()
+    /// The flag by which the user has named the hosts, if any.
+    pub fn host_flag(&self) -> Option<&'static str> {
+        let flags = [
+            ("--hosts", self.hosts.is_some()),
+            ("--hostfile", self.hostfile.is_some()),
+            ("--placement", self.placement.is_some()),
+        ];
+        flags.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag))
     }
 
     /// Each host that gets ranks, with its block of them.
-    pub fn blocks(&self) -> Result<Vec<Block>> {
-        let Some(path) = &self.hostfile else {
-            let ranks = self.ranks.context("-n is missing")?;
-            let alone = || Ok(vec![("localhost".into(), 0..ranks)]);
-            return self.hosts.as_ref().map_or_else(alone, |hosts| hosts.share(ranks));
-        };
-        let read = || {
-            let mut bytes = Vec::new();
-            File::open(path)?.take(LONGEST_HOSTFILE + 1).read_to_end(&mut bytes)?;
-            anyhow::ensure!(
-                bytes.len() as u64 <= LONGEST_HOSTFILE,
-                "it is too long for a hostfile"
-            );
-            Hostfile::parse(&bytes)?.share(self.ranks)
-        };
-        read().with_context(|| path.display().to_string())
+    pub fn blocks(&self, cluster: Option<&ClusterFile>) -> Result<Vec<Block>> {
+        let ranks = || self.ranks.context("-n is missing, and no file gives slots");
+        if let Some(path) = &self.hostfile {
+            let read = || Hostfile::parse(&text_file::read_bytes(path)?)?.share(self.ranks);
+            read().with_context(|| path.display().to_string())
+        } else if let Some(path) = &self.placement {
+            let read = || {
+                let blocks = parse_placement(&text_file::read(path)?)?;
+                let placed = blocks.iter().map(|(_, block)| block.len() as u32).sum();
+                let asked = self.ranks.unwrap_or(placed);
+                anyhow::ensure!(
+                    placed == asked,
+                    "it places {placed} ranks, and -n asks for {asked}"
+                );
+                Ok(blocks)
+            };
+            read().with_context(|| path.display().to_string())
+        } else if let Some(hosts) = &self.hosts {
+            hosts.share(ranks()?)
+        } else if let Some(cluster) = cluster {
+            let workers = cluster.workers();
+            let named =
+                workers.iter().map(|&(id, slots)| (cluster.atlas.machine(id).name.clone(), slots));
+            match workers.iter().any(|(_, slots)| slots.is_some()) {
+                true => Hostfile::of(named.map(|(name, slots)| (name, slots.unwrap_or(1))))
+                    .share(self.ranks),
+                false => HostList::of(named.map(|(name, _)| name)).share(ranks()?),
+            }
+        } else {
+            Ok(vec![("localhost".into(), (0..ranks()?).collect())])
+        }
     }
 
     /// The settings, and the variables for every rank. The settings are checked here, once, and passed on as

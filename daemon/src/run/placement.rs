@@ -3,7 +3,6 @@
 use crate::ranges::ranges;
 use anyhow::{Context, Result, bail, ensure};
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::ops::Range;
 use std::str::FromStr;
 use unisono_uapi::launch::{Cpu, Site};
 
@@ -205,8 +204,8 @@ impl Policy<'_> {
     }
 
     /// One host's pinning, in words.
-    pub fn describe(&self, site: &Site, ranks: Range<u32>, pins: &[Pin]) -> String {
-        let ranks = counted("rank", ranks.map(|rank| rank as usize).collect());
+    pub fn describe(&self, site: &Site, ranks: &[u32], pins: &[Pin]) -> String {
+        let ranks = counted("rank", ranks.iter().map(|&rank| rank as usize).collect());
         if pins.iter().any(Vec::is_empty) {
             let why = if *self.bind == Binding::Auto { " (more ranks than CPUs)" } else { "" };
             return format!("{ranks} unpinned{why}");
@@ -239,6 +238,7 @@ fn counted(noun: &str, numbers: Vec<usize>) -> String {
 mod tests {
     use super::*;
     use clap::ValueEnum;
+    use std::ops::Range;
     use unisono_uapi::launch::{HostId, Nic};
 
     /// Two nodes of two caches of two cores of two threads, with siblings numbered side by side.
@@ -270,7 +270,11 @@ mod tests {
         let mut next = 0;
         let describe = |&(site, ranks): &(&Site, usize)| {
             next += ranks;
-            policy.describe(site, (next - ranks) as u32..next as u32, &pins[next - ranks..next])
+            policy.describe(
+                site,
+                &Vec::from_iter((next - ranks) as u32..next as u32),
+                &pins[next - ranks..next],
+            )
         };
         hosts.iter().map(describe).collect::<Vec<_>>().join("; ")
     }

@@ -67,6 +67,26 @@ pub fn render(node: &NodeStatus) -> String {
     }
     registry.register("refusals", "Clients and daemons refused", refusals);
 
+    for (name, help, count) in node.gateway.iter().flat_map(|it| {
+        [
+            ("gateway_datagrams", "Datagrams that the gateway has passed on", it.datagrams),
+            (
+                "gateway_stream_bytes",
+                "Bytes that it has passed between connections",
+                it.stream_bytes,
+            ),
+            (
+                "gateway_refused",
+                "Datagrams and connections that it had no route or room for",
+                it.refused,
+            ),
+        ]
+    }) {
+        let counter = Counter::<u64>::default();
+        counter.inc_by(count);
+        registry.register(name, help, counter);
+    }
+
     let of_ranks = registry.sub_registry_with_prefix("rank");
     let answering = Family::<Labels, Gauge>::default();
     for rank in &node.ranks {

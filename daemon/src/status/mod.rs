@@ -15,7 +15,7 @@ use unisono::line::Line;
 use unisono_drivers::unix;
 use unisono_uapi::Rank;
 use unisono_uapi::control::{FromRank, MAX_MESSAGE_BYTES, ToRank};
-use unisono_uapi::status::{Health, NodeStatus, RankStatus, Report};
+use unisono_uapi::status::{GatewayReport, Health, NodeStatus, RankStatus, Report};
 
 /// Longer than a daemon waits for its slowest peer.
 const PATIENCE: Duration = Duration::from_secs(4);
@@ -67,6 +67,7 @@ struct NodeView<'a> {
     ranks: usize,
     queues: u32,
     refusals: BTreeMap<&'a str, u64>,
+    gateway: Option<&'a GatewayReport>,
 }
 
 #[derive(Serialize)]
@@ -106,6 +107,7 @@ impl<'a> View<'a> {
             health: node.health,
             ranks: node.ranks.len(),
             queues: node.queues,
+            gateway: node.gateway.as_ref(),
             refusals: node.refusals.iter().map(|(reason, count)| (&**reason, *count)).collect(),
         };
         let mut nodes: Vec<_> = nodes.iter().map(view).collect();

@@ -5,7 +5,7 @@ use crate::ranges::ranges;
 use comfy_table::Table;
 use std::collections::BTreeMap;
 use unisono_uapi::status::{
-    Activity, GroupReport, Health, Operation, Paths, Presence, Report, Stage,
+    Activity, GatewayReport, GroupReport, Health, Operation, Paths, Presence, Report, Stage,
 };
 
 pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
@@ -138,6 +138,17 @@ fn job(job: &JobView) -> String {
     text
 }
 
+fn gateways(view: &View) -> String {
+    let rows = view.nodes.iter().filter_map(|node| {
+        let GatewayReport { datagrams, stream_bytes, connections, refused, queues } =
+            node.gateway?;
+        let [a, b, c, d] = [datagrams, stream_bytes, connections, refused].map(u64::to_string);
+        Some([node.name.into(), a, b, c, d, queues.join(",")])
+    });
+    let header = ["GATEWAY", "DATAGRAMS", "STREAM BYTES", "CONNECTIONS", "REFUSED", "XDP ON"];
+    if rows.clone().next().is_none() { String::new() } else { format!("\n{}", table(header, rows)) }
+}
+
 pub(super) fn render(view: &View) -> String {
     let rows = view.nodes.iter().map(|node| {
         let (daemon, is_heard) = match node.health {
@@ -152,5 +163,5 @@ pub(super) fn render(view: &View) -> String {
     });
     let nodes = table(["NODE", "ADDRESS", "DAEMON", "RANKS", "XDP QUEUES"], rows);
     let jobs: String = view.jobs.iter().map(job).collect();
-    nodes + if jobs.is_empty() { "\nno jobs\n" } else { &jobs }
+    nodes + &gateways(view) + if jobs.is_empty() { "\nno jobs\n" } else { &jobs }
 }

@@ -90,8 +90,13 @@ fn bad_clients_are_refused_in_words_while_a_job_runs_on() {
     assert_refused(saying(&encode(&apply("job", u32::MAX, None))), "a job has 1 to 65536 ranks");
     assert_refused(saying(&encode(&apply("job", 2, Some(2)))), "has no rank 2");
     let visit = encode(&FromRank::Visit(Place { job: 1, size: 1, rank: Rank(0) }));
-    let card =
-        encode(&FromRank::Card(Card { incarnation: 1, max_unmatched: 1, net: None, module: None }));
+    let card = encode(&FromRank::Card(Card {
+        incarnation: 1,
+        max_unmatched: 1,
+        net: None,
+        module: None,
+        machine: None,
+    }));
     assert_refused(saying(&[&visit[..], &card].concat()), "has no place here");
     let idle: Vec<_> = (0..5).map(|_| daemon.line()).collect();
     assert_refused(daemon.line(), "raise quota.connections");

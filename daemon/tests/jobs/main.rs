@@ -22,6 +22,7 @@ mod plan;
 mod progress;
 mod scale;
 mod segments;
+mod spawning;
 mod ssh;
 mod status;
 mod verbs;
@@ -210,7 +211,10 @@ fn all_to_all(endpoint: &Endpoint, rounds: u64, longest: usize) -> Result<()> {
 
 /// A figure in KiB from `/proc/self/status`.
 fn memory_kib(field: &str) -> u64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    kib_in(&std::fs::read_to_string("/proc/self/status").unwrap(), field)
+}
+
+fn kib_in(status: &str, field: &str) -> u64 {
     let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
     line.trim_matches(|it: char| !it.is_ascii_digit()).parse().unwrap()
 }

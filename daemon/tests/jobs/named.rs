@@ -274,3 +274,36 @@ fn metrics_count_what_ranks_do_and_a_jobs_name_stays_text() {
     assert!(daemons[1].show("--prometheus").contains("rank=\"1\"} 1\n"));
     assert!(daemons[0].show("").contains("\\u{202e} of user root"));
 }
+
+#[test]
+fn a_named_job_spans_clusters_through_daemons_and_outlives_either_gateway() {
+    as_puppet();
+    const LAYOUT: &str = "h1,h3,h4/h3,h4,h2";
+    let Some(_) = among_hosts(LAYOUT) else { return };
+    let networks = "[[network]]\nname = 'east'\ndriver = 'xdp'\nmachines = ['h1', 'h3', 'h4']\n\
+        [[network]]\nname = 'west'\ndriver = 'tcp'\nmachines = ['h3', 'h4', 'h2']\n";
+    std::fs::write("/run/site.toml", format!("{networks}[gateways]\nmachines = ['h3', 'h4']"))
+        .unwrap();
+    let config = "[cluster]\nkey-file = 'key'\nfile = '/run/site.toml'";
+    let mut daemons: Vec<_> = (1..=4).map(|host| Daemon::start(Some(host), config, KEY)).collect();
+    daemons.iter().for_each(|daemon| eventually(|| daemon.nodes_that_are("up") == 4));
+    let [mut east, mut west] = [0, 1].map(|rank| daemons[rank as usize].rank(rank, "SIZE=2"));
+    converse((&mut east, 0), (&mut west, 1));
+    east.tell("driver 1").says("xdp");
+    let status = daemons[0].status();
+    let passed = status["nodes"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter_map(|it| it["gateway"]["datagrams"].as_u64());
+    assert!(passed.sum::<u64>() > 200, "{status}");
+    daemons[2].kill();
+    converse((&mut east, 0), (&mut west, 1));
+    daemons[2].revive();
+    daemons[3].kill();
+    converse((&mut east, 0), (&mut west, 1));
+    // The daemons have found the other gateway too.
+    west.kill();
+    east.tell("miss 1").says("gone");
+    converse((&mut east, 0), (&mut daemons[1].rank(1, "SIZE=2"), 1));
+}

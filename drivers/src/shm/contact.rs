@@ -12,7 +12,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use unisono_uapi::shm::{LETTER_FILE, LETTER_RING, LETTER_SEGMENT, Letter};
-use unisono_uapi::{Rank, WIRE_VERSION};
+use unisono_uapi::{MAX_RANKS, MOST_MODULES, Rank, WIRE_VERSION};
 
 const NO_DESCRIPTOR: &str = "this process has no file descriptor left: raise `ulimit -n`";
 /// Packets read from one socket at a time. More than a socket's queue holds.
@@ -222,12 +222,16 @@ impl Shm {
         };
         let peer = Rank(letter.rank.get());
         if (letter.version, letter.kind, letter.id.get()) == (WIRE_VERSION, LETTER_RING, self.job)
-            && peer.index() < self.peers.len()
+            && peer.0 < MAX_RANKS + MOST_MODULES
         {
             self.unannounced
                 .insert((peer, letter.incarnation.get()), Ring { letter, file, socket });
             self.admit(peer);
         }
+    }
+
+    pub(crate) fn grow(&mut self, ranks: usize) {
+        self.peers.resize_with(ranks, Default::default);
     }
 
     /// Takes on a peer on this host. An earlier one of its rank must be forgotten.
@@ -238,7 +242,7 @@ impl Shm {
 
     /// Starts to read `peer`'s ring, if both it and the news of that incarnation have come.
     fn admit(&mut self, peer: Rank) {
-        let entry = &self.peers[peer.index()];
+        let Some(entry) = self.peers.get(peer.index()) else { return };
         let awaited = entry.name.filter(|_| entry.inbound.is_none());
         let ring = awaited.and_then(|incarnation| self.unannounced.remove(&(peer, incarnation)));
         let Some(Ring { letter, file, socket }) = ring else { return };

@@ -198,6 +198,12 @@ pub struct Verbs {
 }
 
 impl Verbs {
+    pub(crate) fn grow(&mut self, ranks: usize) {
+        self.net.grow(ranks);
+        self.rings.grow(ranks);
+        self.peers.resize_with(ranks, Peer::default);
+    }
+
     /// The transport on `ports` and `net`, in a job of `ranks` of which none is met yet.
     pub fn new(ports: Ports, net: Net, ranks: usize, is_required: bool) -> io::Result<Self> {
         let events = epoll::create(epoll::CreateFlags::CLOEXEC).doing("making an epoll set")?;

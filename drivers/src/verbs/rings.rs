@@ -60,6 +60,10 @@ pub struct Rings {
 }
 
 impl Rings {
+    pub fn grow(&mut self, ranks: usize) {
+        self.index_of.resize(ranks, NO_RING);
+    }
+
     pub fn new(ranks: usize) -> io::Result<Self> {
         Ok(Self {
             rings: Default::default(),

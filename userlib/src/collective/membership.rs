@@ -33,7 +33,7 @@ pub fn mix(numbers: impl IntoIterator<Item = u64>) -> u64 {
 /// Where a new group's modules go.
 #[derive(Clone, Copy, Debug)]
 pub enum Layout<'a> {
-    /// A board on one host, and else a module for each host and one above them.
+    /// A board on one host, and else a module for each host, for each network, and above them.
     ByHost,
     /// A board on one host, and else one module for all.
     Flat,
@@ -137,10 +137,17 @@ impl<T: Transport> Engine<T> {
         (groups.hosts, groups.daemons) = (hosts, daemons);
     }
 
-    /// The group of all ranks.
+    /// Says which ranks are in the same networks, in a job that has gateways between some.
+    pub fn place_in_zones(&mut self, zones: Vec<u32>) {
+        self.groups().zones = zones;
+    }
+
+    /// The group of all ranks that started together.
     pub fn world(&mut self) -> CircleId {
         self.groups().by_id.get(&WORLD).copied().unwrap_or_else(|| {
-            let members = (0..self.core.size).map(Rank).collect();
+            let Core { rank, size, .. } = self.core;
+            let members = if self.core.is_guest() { rank.0..rank.0 + 1 } else { 0..size };
+            let members = members.map(Rank).collect();
             self.open_circle(WORLD, members, Layout::ByHost, None)
         })
     }
@@ -179,7 +186,10 @@ impl<T: Transport> Engine<T> {
                 Layout::Clusters(levels) => {
                     Tree::of_clusters(size, levels.iter().map(Vec::as_slice))
                 }
-                Layout::ByHost | Layout::Same => Tree::of_clusters(size, [&hosts[..]]),
+                Layout::ByHost | Layout::Same => {
+                    let zone = |member: &Rank| groups.zones.get(member.index()).map_or(0, |it| *it);
+                    Tree::of_clusters(size, [&hosts[..], &Vec::from_iter(members.iter().map(zone))])
+                }
             };
             let is_on_one_host = hosts.iter().all(|&host| host == hosts[0]);
             let may_use_board = is_on_one_host

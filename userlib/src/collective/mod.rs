@@ -86,6 +86,7 @@ pub struct Groups {
     common: Common,
     /// For each rank its host, if that is known, and the daemons' modules.
     hosts: Vec<u32>,
+    zones: Vec<u32>,
     daemons: Vec<Rank>,
     /// The boards that this rank has made and still uses.
     boards: usize,

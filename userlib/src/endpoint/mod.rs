@@ -157,7 +157,7 @@ impl Drop for Endpoint {
         // From here on the keeper must not collect requests that closing has already ended.
         self.keeper.stop();
         if self.is_aborted || std::thread::panicking() {
-            self.visit().abort(self.ranks());
+            self.visit().abort();
         } else {
             self.visit().close();
         }

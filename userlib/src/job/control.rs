@@ -2,13 +2,14 @@
 
 use super::bypass::{Bypass, Lender};
 use super::daemon::{Daemon, Event};
+use super::geography::Geography;
 use super::named::Roll;
 use super::stewardship::Stewardship;
 use super::wire::Wire;
 use super::{Agent, report};
 use crate::Gone;
 use crate::line::Line;
-use crate::protocol::Engine;
+use crate::protocol::{Core, Engine};
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 use rustix::net::SocketType;
@@ -17,12 +18,18 @@ use std::io::{self, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use unisono_drivers::lanes::Lanes;
 use unisono_drivers::{Doing, Flush, Nanos, Transport, now, unix};
 use unisono_uapi::Rank;
 use unisono_uapi::control::{Departure, FromRank, ToRank};
+use unisono_uapi::named::PeerNews;
+use unisono_uapi::spawn::Outcome;
 use unisono_uapi::status::{Activity, Place};
+
+/// Peers in one report of traffic, and how long a closing rank waits for its agent to take them all.
+const TRAFFIC_PER_MESSAGE: usize = 4096;
+const TRAFFIC_PATIENCE: Nanos = 5_000_000_000;
 
 #[derive(Debug)]
 pub struct Control {
@@ -38,6 +45,10 @@ pub struct Control {
     bypass: Bypass,
     /// Keeps the job's module in this host's daemon.
     pub(super) module_line: Option<Line>,
+    pub(super) geography: Geography,
+    pub(super) records_traffic: bool,
+    /// Where the outcome of the rank's wish to spawn is awaited.
+    spawning: Option<Arc<OnceLock<Outcome>>>,
 }
 
 impl From<Departure> for Gone {
@@ -51,12 +62,30 @@ impl From<Departure> for Gone {
 }
 
 impl Control {
-    pub(super) fn new(place: Place, agent: Option<Agent>, bypass: Bypass) -> io::Result<Self> {
+    pub(super) fn new(
+        place: Place,
+        agent: Option<Agent>,
+        bypass: Bypass,
+        geography: Geography,
+    ) -> io::Result<Self> {
         let watcher = epoll::create(epoll::CreateFlags::CLOEXEC).doing("making an epoll set")?;
         let watcher = Arc::new(watcher);
         let agent = agent.map(|agent| Wire::new(agent.line, &watcher)).transpose()?;
-        let (daemon, roll, stewardship, module_line) = Default::default();
-        Ok(Self { place, watcher, agent, daemon, roll, stewardship, bypass, module_line })
+        let (daemon, roll, stewardship, module_line, records_traffic, spawning) =
+            Default::default();
+        Ok(Self {
+            place,
+            watcher,
+            agent,
+            daemon,
+            roll,
+            stewardship,
+            bypass,
+            module_line,
+            geography,
+            records_traffic,
+            spawning,
+        })
     }
 
     fn daemon_wire(&self) -> Option<&Arc<Wire>> {
@@ -97,8 +126,32 @@ impl Control {
         Ok(())
     }
 
-    /// Gets a queue from the daemon, or else the agent, or else by the process's own privilege.
-    /// Returns why there is none. One that is granted after `patience` is still used.
+    /// Asks the daemon for a queue, or else the agent, or else takes one by the process's own privilege.
+    fn ask_for_queue(&mut self, lanes: &mut Lanes) {
+        match (self.daemon_wire().cloned(), &self.agent) {
+            (Some(daemon), _) => self.bypass.ask(Lender::Daemon, &mut daemon.line(), lanes),
+            (None, Some(agent)) => self.bypass.ask(Lender::Agent, &mut agent.line(), lanes),
+            (None, None) => self.bypass.take(lanes),
+        }
+    }
+
+    /// Sends `request` to the agent. Returns where the outcome will be, or why there can be none.
+    pub(super) fn ask_to_spawn(
+        &mut self,
+        request: &FromRank,
+    ) -> Result<Arc<OnceLock<Outcome>>, String> {
+        let agent =
+            self.agent.as_ref().ok_or("only a running `unisono run` can start one for its job")?;
+        agent.line().send(request);
+        agent.flush();
+        Ok(self.spawning.insert(Arc::default()).clone())
+    }
+
+    fn conclude_spawning(&mut self, outcome: Outcome) {
+        self.spawning.take().map(|awaited| awaited.set(outcome));
+    }
+
+    /// Gets a queue, or returns why there is none. One that is granted after `patience` is still used.
     pub(super) fn procure_queue(
         &mut self,
         engine: &mut Engine<Lanes>,
@@ -107,12 +160,7 @@ impl Control {
         let deadline = now() + patience;
         let descriptors = [engine.transport.descriptors(), vec![self.descriptor()]].concat();
         loop {
-            let lanes = &mut engine.transport;
-            match (self.daemon_wire().cloned(), &self.agent) {
-                (Some(daemon), _) => self.bypass.ask(Lender::Daemon, &mut daemon.line(), lanes),
-                (None, Some(agent)) => self.bypass.ask(Lender::Agent, &mut agent.line(), lanes),
-                (None, None) => self.bypass.take(lanes),
-            }
+            self.ask_for_queue(&mut engine.transport);
             let Some(left) = deadline.checked_sub(now()).filter(|_| self.bypass.is_asking()) else {
                 let absence = self.daemon.as_ref().filter(|daemon| daemon.wire.is_none());
                 let absence = absence.map(|daemon| format!("; {}", daemon.absence));
@@ -184,6 +232,14 @@ impl Control {
         match message {
             Ok(ToRank::Names(news)) => engine.core.names.hear(news),
             Ok(ToRank::Left(rank, departure)) => engine.peer_left(rank, departure.into()),
+            Ok(ToRank::Peer(PeerNews::Came { rank, card, is_near })) => {
+                if engine.core.expect_guest(rank) {
+                    self.geography.receive(engine, rank, &card, is_near);
+                    agent.line().send(&FromRank::Met(rank));
+                    self.ask_for_queue(&mut engine.transport);
+                }
+            }
+            Ok(ToRank::Spawned(outcome)) => self.conclude_spawning(outcome),
             Ok(ToRank::AskReport) => {
                 agent.line().send(&report::make(engine, activity, &self.bypass))
             }
@@ -215,7 +271,7 @@ impl Control {
             }
             (Event::Message(ToRank::Evicted(why)), Some(_)) => Err(why),
             (Event::Message(ToRank::Peer(news)), Some(roll)) => {
-                roll.hear(news, engine);
+                roll.hear(news, engine, &mut self.geography);
                 Ok(())
             }
             (Event::Message(other), roll) => {
@@ -241,11 +297,24 @@ impl Control {
         Some(())
     }
 
-    fn give_up(&self, engine: &mut Engine<Lanes>, why: String) {
+    fn give_up(&mut self, engine: &mut Engine<Lanes>, why: String) {
+        self.conclude_spawning(Err(why.clone()));
         engine.core.names.disconnect(&why);
         let cause = Gone::Broken(why.into());
-        (0..self.place.size).for_each(|rank| engine.peer_left(Rank(rank), cause.clone()));
+        engine.core.all_ranks().for_each(|rank| engine.peer_left(rank, cause.clone()));
         engine.core.await_none(&cause);
+    }
+
+    /// Tells the agent how much this rank has sent to whom, if the launcher wants to know.
+    pub fn report_traffic(&self, core: &Core) {
+        let Some(agent) = self.agent.as_ref().filter(|_| self.records_traffic) else { return };
+        for some in core.traffic().chunks(TRAFFIC_PER_MESSAGE) {
+            agent.line().send(&FromRank::Traffic(some.into()));
+        }
+        let deadline = now() + TRAFFIC_PATIENCE;
+        while !agent.line().flush() && now() < deadline {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
     }
 
     /// Tells the agent which peer failed first, and both whether this rank leaves in good order.

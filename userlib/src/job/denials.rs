@@ -7,7 +7,7 @@ use unisono_drivers::net::Io;
 use unisono_drivers::{unix, uring};
 
 /// A notice for each facility that the rank would use, and that it cannot.
-pub fn notices(company: Company, settings: &Settings) -> Vec<String> {
+pub fn notices(company: Company<'_>, settings: &Settings) -> Vec<String> {
     let mut notices = Vec::new();
     if company.has_strangers
         && settings.io != Io::Sockets

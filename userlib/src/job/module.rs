@@ -5,6 +5,7 @@
 //! A module lasts as long as the connection on which it was asked for.
 
 use super::Devices;
+use super::geography::Geography;
 use super::network::Company;
 use crate::line::Line;
 use crate::protocol::Engine;
@@ -12,13 +13,12 @@ use crate::{Driver, Gone, Result, Settings};
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 use unisono_drivers::lanes::Lanes;
-use unisono_drivers::seal::module_key;
+use unisono_drivers::seal::{Party, module_key};
 use unisono_drivers::{Flush, Nanos, Transport, random};
-use unisono_uapi::Rank;
 use unisono_uapi::control::{Card, FromRank, ModuleCard, ModuleOrders, ModuleWish, Plan, ToRank};
 use unisono_uapi::status::Place;
+use unisono_uapi::{MOST_MODULES, Rank};
 
-const MOST_MODULES: usize = 2;
 /// With fewer hosts, their modules exchange and need no root.
 const FEWEST_HOSTS: usize = 3;
 /// How long `init` waits for a daemon that may be stopped.
@@ -54,7 +54,7 @@ impl Modules {
         // A module has no RDMA, and would be slower than one inside a member.
         let has_rdma =
             cards.iter().flat_map(|card| &card.net).any(|net| !net.rdma_ports.is_empty());
-        Self(offers.take(if has_rdma { 0 } else { MOST_MODULES }).collect())
+        Self(offers.take(if has_rdma { 0 } else { MOST_MODULES as usize }).collect())
     }
 
     /// How many there are.
@@ -82,7 +82,9 @@ impl Modules {
         let ranks = (plan.host_of.len() as u32..).map(Rank);
         let meet = |(module, (asker, card)): (Rank, &(Rank, ModuleCard))| {
             let is_near = plan.host_of[asker.index()] == plan.host_of[rank.index()];
-            let why = lanes.meet_by_network(module, card.incarnation, &card.net, is_near).err()?;
+            let party = Party { rank: module, incarnation: card.incarnation };
+            let why =
+                lanes.meet_by_network(module, |net| net.meet(party, &card.net, is_near)).err()?;
             Some((module, Gone::Broken(why.into())))
         };
         ranks.zip(&self.0).filter_map(meet).collect()
@@ -101,7 +103,8 @@ impl Vacancy {
         let driver = wish.is_tcp.then_some(Driver::Tcp);
         let settings =
             Settings { driver, seal: wish.is_sealed, daemon: None, ..Settings::default() };
-        let company = Company { has_neighbours: false, has_strangers: true };
+        let nowhere = Geography::default();
+        let company = Company::new(false, true, &nowhere, &settings);
         let devices = Devices::open(u64::from_le_bytes(random()?), company, 1, &settings)?;
         let Card { incarnation, net, .. } = devices.card.clone();
         let net = net.ok_or_else(|| crate::Error::Join("a module needs a network".into()))?;
@@ -114,17 +117,15 @@ impl Vacancy {
         ModuleOrders { place, key }: ModuleOrders,
         peers: &[(Card, bool)],
     ) -> Result<Served> {
-        let modules =
-            place.rank.0.checked_sub(place.size).filter(|&index| index < MOST_MODULES as u32);
+        let modules = place.rank.0.checked_sub(place.size).filter(|&index| index < MOST_MODULES);
         let modules = modules.filter(|_| peers.len() == place.size as usize && place.size > 0);
         let modules =
             modules.ok_or_else(|| crate::Error::Join("no module has such a rank".into()))? + 1;
         let mut lanes = self.devices.into_lanes(place, modules, key, 1, &self.settings)?;
         let meet = |(rank, (card, is_near)): (Rank, &(Card, bool))| {
-            let met = card
-                .net
-                .as_ref()
-                .map(|net| lanes.meet_by_network(rank, card.incarnation, net, *is_near));
+            let party = Party { rank, incarnation: card.incarnation };
+            let meet = |card| lanes.meet_by_network(rank, |net| net.meet(party, card, *is_near));
+            let met = card.net.as_ref().map(meet);
             (met != Some(Ok(()))).then_some(rank)
         };
         let unreachable: Vec<_> = (0..).map(Rank).zip(peers).filter_map(meet).collect();

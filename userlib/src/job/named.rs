@@ -1,5 +1,6 @@
 //! Joining a job by its name, and keeping track of who holds its other ranks.
 
+use super::geography::Geography;
 use super::network::Company;
 use super::{Control, Devices, bypass::Bypass};
 use crate::line::Line;
@@ -69,13 +70,18 @@ impl NamedJob {
             Error::Join(format!("nothing answers at {path} ({error}): start `unisono daemon`"))
         })?;
         let incarnation = u64::from_le_bytes(random()?);
-        let Admission { ticket, key } = self.apply(&mut line, incarnation)?;
+        let Admission { ticket, key, chart } = self.apply(&mut line, incarnation)?;
         if key.is_none() && !matches!(settings.driver, None | Some(Driver::Shm)) {
             let why = "under a daemon with no cluster key, a named job has only the shm driver";
             return Err(Error::Join(why.into()));
         }
         let has_strangers = key.is_some() && settings.driver != Some(Driver::Shm);
-        let company = Company { has_neighbours: true, has_strangers };
+        let geography = Geography::new(ticket.rank, chart.map(|chart| *chart))?;
+        let (company, roll) = (
+            Company::new(true, has_strangers, &geography, settings),
+            Roll::new(ticket.rank, settings),
+        );
+        let settings = &company.complete(settings);
         let mut devices = Devices::open(incarnation, company, ticket.size, settings)?;
         let notices = std::mem::take(&mut devices.notices);
         let (place, card) = (ticket.place(), devices.card.clone());
@@ -86,11 +92,11 @@ impl NamedJob {
         let mut engine = Engine::new(lanes, place.rank, &limits, settings.bulk);
         engine.core.await_all();
 
-        let mut control = Control::new(place, None, Bypass::new(&card, settings))?;
+        let mut control = Control::new(place, None, Bypass::new(&card, settings), geography)?;
         notices.iter().for_each(|notice| control.notify(notice));
         let greeting = [FromRank::Resume(self.name.clone(), ticket), FromRank::Card(card)];
         line.send(&greeting[1]);
-        control.enrol(socket, line, &greeting, Roll::new(place.rank, settings))?;
+        control.enrol(socket, line, &greeting, roll)?;
         control.lead_to_names(&mut engine)?;
         Endpoint::new(place.rank, place.size, engine, control, settings)
     }
@@ -145,8 +151,9 @@ impl Roll {
         Self { rank, holders, met, needs_queue, has_had_answer: false }
     }
 
-    pub fn hear(&mut self, news: PeerNews, engine: &mut Engine<Lanes>) {
+    pub fn hear(&mut self, news: PeerNews, engine: &mut Engine<Lanes>, geography: &mut Geography) {
         match news {
+            PeerNews::Gateways(gateways) => geography.hear_of_gateways(gateways),
             PeerNews::Came { rank, card, is_near } => {
                 let is_peer = rank != self.rank && engine.core.check_rank(rank).is_ok();
                 if !is_peer || !self.met.insert(card.incarnation) {
@@ -160,11 +167,7 @@ impl Roll {
                         engine.peer_left(rank, Gone::Broken("another process has its rank".into()))
                     }
                 }
-                let met = engine.transport.meet(rank, &card, is_near);
-                engine.peer_came(rank, card.max_unmatched);
-                if let Err(why) = met {
-                    engine.peer_left(rank, Gone::Broken(why.into()));
-                }
+                geography.receive(engine, rank, &card, is_near);
             }
             PeerNews::Went { rank, incarnation, departure } => {
                 if self.holders.get(&rank) == Some(&incarnation) {

@@ -1,5 +1,6 @@
 //! From the settings to a rank's network lanes.
 
+use super::geography::Geography;
 use crate::{Driver, Error, Result, Settings};
 use unisono_drivers::lanes::Far;
 use unisono_drivers::net::{Net, Options, Port, Reach};
@@ -9,11 +10,41 @@ use unisono_drivers::xdp;
 
 /// Where a rank's peers are.
 #[derive(Clone, Copy, Debug)]
-pub struct Company {
+pub struct Company<'a> {
     /// Some may be on this host.
     pub has_neighbours: bool,
     /// Some may be on other hosts.
     pub has_strangers: bool,
+    pub geography: &'a Geography,
+    /// The settings name a driver, which then serves between all ranks. One that the cluster file
+    /// names serves between hosts.
+    is_driver_forced: bool,
+}
+
+impl<'a> Company<'a> {
+    pub fn new(
+        has_neighbours: bool,
+        has_strangers: bool,
+        geography: &'a Geography,
+        settings: &Settings,
+    ) -> Self {
+        Self {
+            has_neighbours,
+            has_strangers,
+            geography,
+            is_driver_forced: settings.driver.is_some(),
+        }
+    }
+
+    /// `settings`, with what they leave open taken from the cluster file.
+    pub fn complete(self, settings: &Settings) -> Settings {
+        let ((driver, interfaces), mut settings) = (self.geography.wishes(), settings.clone());
+        settings.driver = settings.driver.or(driver.filter(|_| self.has_strangers));
+        if settings.interfaces.is_empty() {
+            settings.interfaces = interfaces.unwrap_or_default();
+        }
+        settings
+    }
 }
 
 fn refuse<T>(why: impl ToString) -> Result<T> {
@@ -21,9 +52,13 @@ fn refuse<T>(why: impl ToString) -> Result<T> {
 }
 
 /// Opens a port, unless shared memory serves every peer. Beside RDMA it takes no AF_XDP queue.
-pub fn open_port(company: Company, has_rdma: bool, settings: &Settings) -> Result<Option<Port>> {
-    let is_for_neighbours =
-        matches!(settings.driver, Some(Driver::Udp | Driver::Tcp | Driver::Verbs));
+pub fn open_port(
+    company: Company<'_>,
+    has_rdma: bool,
+    settings: &Settings,
+) -> Result<Option<Port>> {
+    let shuns_xdp = matches!(settings.driver, Some(Driver::Udp | Driver::Tcp | Driver::Verbs));
+    let is_for_neighbours = shuns_xdp && company.is_driver_forced;
     let reach = match (settings.driver, company.has_neighbours, company.has_strangers) {
         (Some(Driver::Shm), _, true) => {
             return refuse("the shm driver cannot reach ranks on other hosts");
@@ -33,7 +68,9 @@ pub fn open_port(company: Company, has_rdma: bool, settings: &Settings) -> Resul
         }
         (_, true, false) if is_for_neighbours => Reach::Loopback,
         (_, _, false) => return Ok(None),
-        _ if settings.interfaces.is_empty() => Reach::AllBut(&[]),
+        _ if settings.interfaces.is_empty() => {
+            Reach::AllBut(company.geography.control_interfaces())
+        }
         _ => Reach::Named(&settings.interfaces),
     };
     let has_daemon = settings.daemon.as_ref().is_some_and(|socket| socket.exists());
@@ -42,7 +79,7 @@ pub fn open_port(company: Company, has_rdma: bool, settings: &Settings) -> Resul
         ports: settings.ports.clone(),
         has_datagrams: settings.driver != Some(Driver::Tcp),
         has_streams: matches!(settings.driver, None | Some(Driver::Tcp | Driver::Verbs)),
-        may_bypass: !is_for_neighbours && !has_rdma && (has_daemon || xdp::probe().is_ok()),
+        may_bypass: !shuns_xdp && !has_rdma && (has_daemon || xdp::probe().is_ok()),
         is_for_neighbours,
         is_sealed: settings.seal,
         io: settings.io,

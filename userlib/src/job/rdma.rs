@@ -6,7 +6,7 @@ use unisono_drivers::verbs::{DEVICES, Ports, Survey};
 
 /// Opens the ports that a rank in a job of `ranks` is to use, if any, and adds to `notices`.
 pub fn open_ports(
-    company: Company,
+    company: Company<'_>,
     ranks: usize,
     settings: &Settings,
     notices: &mut Vec<String>,

@@ -37,6 +37,9 @@ pub fn make(engine: &Engine<Lanes>, activity: &Activity, bypass: &Bypass) -> Fro
             Some(network) => vec![network.driver.to_string(), "tcp".into()],
         };
         lanes.dedup();
+        if let Some((last, network)) = lanes.last_mut().zip(network.as_ref()) {
+            network.gateways.iter().for_each(|gateway| *last += &format!(">{gateway}"));
+        }
         let (retransmits, round_trip_ns) =
             network.map_or((0, 0), |network| (network.retransmits, network.round_trip_ns));
         PeerReport { rank, presence, lanes, retransmits, round_trip_ns }

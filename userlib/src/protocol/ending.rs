@@ -199,8 +199,8 @@ impl Core {
 
     pub(super) fn peer_gone(&mut self, rank: Rank, cause: Gone) {
         self.interests.upheavals += 1;
+        let is_rank = self.is_rank(rank);
         let peer = &mut self.peers[rank.index()];
-        let is_rank = rank.0 < self.size;
         let is_new_failure =
             is_rank && matches!(cause, Gone::Died | Gone::Broken(_)) && !peer.has_failed;
         peer.has_failed |= is_new_failure;

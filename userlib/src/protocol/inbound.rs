@@ -79,7 +79,10 @@ impl Core {
         if kind == Kind::Group {
             return self.on_note(rank, lead, frame);
         }
-        require(rank.max(self.rank).0 < self.size, "it took a module for a rank")?;
+        require(
+            !self.is_module(rank) && !self.is_module(self.rank),
+            "it took a module for a rank",
+        )?;
         if !kind.is_sequenced() {
             return match kind {
                 Kind::Data => self.on_data(rank, frame),

@@ -6,6 +6,7 @@
 mod bulk;
 mod early;
 mod ending;
+mod guests;
 mod inbound;
 mod interests;
 mod layout;
@@ -67,7 +68,7 @@ pub struct Engine<T> {
 /// The protocol's state. It is apart from the transport so that it can take frames during a poll.
 pub struct Core {
     pub(crate) rank: Rank,
-    /// The job's ranks. Any further peers are modules in daemons.
+    /// The job's first ranks. Further peers are modules in daemons, and then spawned ranks.
     pub(crate) size: u32,
     peers: Vec<Peer>,
     /// The peers that have something to be sent.
@@ -221,7 +222,7 @@ impl<T: Transport> Engine<T> {
 impl Core {
     #[inline]
     pub fn check_rank(&self, rank: Rank) -> Result<()> {
-        if rank.0 < self.size {
+        if self.is_rank(rank) {
             return Ok(());
         }
         Err(Error::NoSuchRank { rank, size: self.size })

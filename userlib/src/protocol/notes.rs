@@ -1,6 +1,7 @@
 //! Group notes as frames: cutting them up on the way out, and joining them on the way in.
 
 use super::outbound::put_header;
+use super::peer::Peer;
 use super::{Core, Engine};
 use crate::matching::{Key, Pattern};
 use crate::rounds::{Fate, Letter};
@@ -33,6 +34,10 @@ impl Core {
     /// Takes the peers from `size` on for modules in daemons, and returns them.
     pub(crate) fn count_as_daemons_from(&mut self, size: u32) -> Vec<Rank> {
         (self.size, self.others_alive) = (size, size as usize - usize::from(self.rank.0 < size));
+        if self.is_guest() {
+            self.peers[size as usize..self.rank.index()].fill_with(Peer::vacant);
+            return Vec::new();
+        }
         // So that each of their frames is looked at.
         self.peers[size as usize..].iter_mut().for_each(|daemon| daemon.is_orderly = false);
         if self.rank.0 >= size {
@@ -76,7 +81,7 @@ impl Core {
             None => {
                 let cause = Gone::Broken("the group has lost touch with it".into());
                 Error::PeerGone {
-                    rank: if rank.0 < self.size { self.blame(rank) } else { rank },
+                    rank: if self.is_rank(rank) { self.blame(rank) } else { rank },
                     cause,
                 }
             }

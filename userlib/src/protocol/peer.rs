@@ -38,6 +38,8 @@ pub struct Peer {
     pub credit: i64,
     /// The longest message that is sent as one frame.
     pub short_limit: usize,
+    /// The payload of all messages sent to it.
+    pub bytes_sent: u64,
     pub next_out: u32,
     pub next_in: u32,
     /// Credit for messages received, not yet returned.

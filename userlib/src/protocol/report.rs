@@ -45,10 +45,12 @@ impl Core {
     /// Every other rank, starting with those that this one has talked to.
     pub fn peers_by_interest(&self) -> impl Iterator<Item = Rank> {
         let those = move |has_talked: bool| {
-            (0..self.size).map(Rank).zip(&self.peers).filter_map(move |(rank, peer)| {
-                let is_silent = peer.next_in == 0 && peer.next_out == 0 && peer.open_sends == 0;
-                (rank != self.rank && is_silent != has_talked).then_some(rank)
-            })
+            self.all_ranks().map(|rank| (rank, &self.peers[rank.index()])).filter_map(
+                move |(rank, peer)| {
+                    let is_silent = peer.next_in == 0 && peer.next_out == 0 && peer.open_sends == 0;
+                    (rank != self.rank && is_silent != has_talked).then_some(rank)
+                },
+            )
         };
         those(true).chain(those(false))
     }

@@ -38,6 +38,7 @@ impl<T: Transport> Engine<T> {
             .is_some_and(|peer| len <= peer.short_limit && peer.is_clear_for(len));
         let is_sent = is_clear && self.emit_short(key, len, fill);
         if is_sent {
+            self.core.peers[key.peer.index()].bytes_sent += len as u64;
             self.after_send();
         }
         is_sent
@@ -132,7 +133,9 @@ impl<T: Transport> Engine<T> {
         let is_clear =
             self.core.peers.get(key.peer.index()).is_some_and(|peer| peer.is_clear_for(len));
         if is_clear && self.transport.shares_memory(key.peer) {
-            self.emit_handover(key, block, len, NO_HANDLE)
+            self.emit_handover(key, block, len, NO_HANDLE)?;
+            self.core.peers[key.peer.index()].bytes_sent += len as u64;
+            Ok(())
         } else {
             Err(block)
         }
@@ -153,6 +156,7 @@ impl<T: Transport> Engine<T> {
         let id = self.core.ops.insert(op) as OpId;
         let peer = self.core.busy_peer(rank);
         peer.open_sends += 1;
+        peer.bytes_sent += len as u64;
         peer.outbox.push_back(Outgoing::Send(id));
         if peer.credit < credit_for(len).into() {
             // Returned credit may be lying unread.

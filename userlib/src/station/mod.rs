@@ -27,7 +27,6 @@ use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use unisono_drivers::lanes::Lanes;
 use unisono_drivers::{Flush, Nanos, Transport};
-use unisono_uapi::Rank;
 use unisono_uapi::control::Departure;
 use unisono_uapi::status::Activity;
 
@@ -170,6 +169,7 @@ impl Station {
         self.engine.transport.arm();
         self.engine.transport.disarm();
         self.control.pass_on_notices(&mut self.engine.transport);
+        self.control.report_traffic(&self.engine.core);
         self.control.take_leave(self.engine.core.blamed.get(), Departure::Closed);
     }
 }
@@ -191,6 +191,10 @@ impl Visit<'_> {
         self.shared.gate.post(CALLING_BACK);
     }
 
+    pub fn control(&mut self) -> &mut Control {
+        &mut self.station.control
+    }
+
     /// Waits until nothing sent can be lost, and leaves the job.
     pub fn close(&mut self) {
         if !self.groups().is_settled() {
@@ -207,9 +211,9 @@ impl Visit<'_> {
     }
 
     /// Leaves at once, and tells peers to stop trusting the buffers on offer.
-    pub fn abort(&mut self, ranks: impl Iterator<Item = Rank>) {
+    pub fn abort(&mut self) {
         self.station.control.take_leave(self.core.blamed.get(), Departure::Died);
-        ranks.for_each(|rank| self.peer_left(rank, Gone::Disconnected));
+        self.core.all_ranks().for_each(|rank| self.peer_left(rank, Gone::Disconnected));
     }
 
     /// Done on the way out, when the caller's own message has already left.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
-use unisono_uapi::cluster::{Answer, NodeId, Question, ToNode};
+use unisono_uapi::cluster::{Answer, Question, ToNode};
 
 /// Callers that have yet to prove themselves: from one address, and in all.
 const MOST_STRANGERS_EACH: usize = 16;
@@ -49,12 +49,9 @@ impl Cluster {
     async fn greet(
         &self,
         stream: TcpStream,
-    ) -> Result<(NodeId, Opener<TcpStream>, Sealer<TcpStream>), Fault> {
+    ) -> Result<(ToNode, Opener<TcpStream>, Sealer<TcpStream>), Fault> {
         let (mut opener, sealer) = wire::secure(tune(stream)?, &self.key, false).await?;
-        match opener.next().await? {
-            ToNode::Hello(caller) if caller.address != self.address => Ok((caller, opener, sealer)),
-            _ => Err(Fault::Refused(Refusal::out_of_turn())),
-        }
+        Ok((opener.next().await?, opener, sealer))
     }
 
     async fn serve(
@@ -66,8 +63,15 @@ impl Cluster {
         let token = token.ok_or_else(crowded)?;
         let too_slow = |_| Fault::Refused(Reason::Slow.because("it did not finish its handshake"));
         let greeting = tokio::time::timeout(HANDSHAKE_PATIENCE, self.greet(stream));
-        let (caller, mut opener, mut sealer) = greeting.await.map_err(too_slow)??;
+        let (first, mut opener, mut sealer) = greeting.await.map_err(too_slow)??;
         drop(token);
+        let caller = match first {
+            ToNode::Hello(caller) if caller.address != self.address => caller,
+            ToNode::Onward(address, hops) => {
+                return self.pass_on((opener, sealer), address, hops).await;
+            }
+            _ => return Err(Fault::Refused(Refusal::out_of_turn())),
+        };
         let (hang_up, is_superseded) = oneshot::channel();
         let address = caller.address;
         lock(&self.members).on_call(self, caller, hang_up);
@@ -76,7 +80,9 @@ impl Cluster {
             let (mut surveys, library) = (JoinSet::new(), self.registry.borrow().library.clone());
             loop {
                 match opener.next().await? {
-                    ToNode::Hello(_) => return Err(Fault::Refused(Refusal::out_of_turn())),
+                    ToNode::Hello(_) | ToNode::Onward(..) => {
+                        return Err(Fault::Refused(Refusal::out_of_turn()));
+                    }
                     ToNode::Swim(packet) => lock(&self.members).on_packet(self, &packet),
                     ToNode::Seats(seats) => {
                         self.registry.send_modify(|it| it.learn(address, seats))

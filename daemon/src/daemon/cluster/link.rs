@@ -1,11 +1,12 @@
 //! The connection that this daemon dials to another, and keeps dialling.
 
+use super::passage::{MOST_HOPS, is_silence};
 use super::wire::{self, Fault};
-use super::{Cluster, HANDSHAKE_PATIENCE, tune};
+use super::{Cluster, HANDSHAKE_PATIENCE};
 use crate::node::{Reason, lock, log};
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -83,14 +84,9 @@ impl Dialler {
     }
 
     async fn connect(&self) -> io::Result<TcpStream> {
-        let stream = timeout(HANDSHAKE_PATIENCE, TcpStream::connect(self.address)).await;
-        let stream = stream.unwrap_or_else(|elapsed| Err(elapsed.into()));
-        let is_silence = |error: &io::Error| {
-            use ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
-            matches!(error.kind(), TimedOut | HostUnreachable | NetworkUnreachable)
-        };
+        let stream = self.cluster.connect(self.address, MOST_HOPS).await;
         self.is_host_silent.store(stream.as_ref().is_err_and(is_silence), Relaxed);
-        stream.and_then(tune)
+        stream
     }
 
     async fn call(&mut self) -> Result<Infallible, Fault> {

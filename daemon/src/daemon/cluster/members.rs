@@ -2,6 +2,7 @@
 
 use super::Cluster;
 use super::link::{Errand, Link};
+use crate::daemon::names::Registry;
 use crate::daemon::wall_clock_ms;
 use crate::node::{lock, log};
 use foca::{AccumulatingRuntime, Foca, NoCustomBroadcast, OwnedNotification, PostcardCodec};
@@ -57,6 +58,12 @@ pub struct Members {
     swim: Swim,
     contacts: HashMap<SocketAddr, Contact>,
     pub seeds: HashSet<SocketAddr>,
+}
+
+/// Where a gateway listens beside the address that it is known by.
+pub fn other_addresses(node: &NodeId) -> impl Iterator<Item = SocketAddr> {
+    let ips = node.gateway.iter().flat_map(|card| &card.addresses).map(|it| it.ip);
+    ips.map(|ip| (ip, node.address.port()).into()).filter(|it| *it != node.address)
 }
 
 async fn ring(cluster: Arc<Cluster>, delay: Duration, timer: foca::Timer<Id>) {
@@ -124,12 +131,24 @@ impl Members {
                 OwnedNotification::MemberUp(Id(node)) => {
                     log(format_args!("node {} at {} is up", node.name, node.address));
                     self.contact(cluster, node.address);
+                    self.note_gateway(cluster, node);
                 }
                 OwnedNotification::MemberDown(Id(node)) => {
                     log(format_args!("node {} at {} is down", node.name, node.address));
                 }
                 _ => {}
             }
+        }
+    }
+
+    /// Keeps a gateway's card for good, as it comes back on the same port.
+    fn note_gateway(&mut self, cluster: &Cluster, node: NodeId) {
+        // It may have been a seed under another address, and two links would oust each other.
+        other_addresses(&node).for_each(|address| drop(self.contacts.remove(&address)));
+        let machine = cluster.site.as_ref().and_then(|site| site.file.machine_called(&node.name));
+        if let Some((machine, card)) = machine.zip(node.gateway) {
+            let learn = |it: &mut Registry| it.gateways.insert(machine, card.clone()) != Some(card);
+            cluster.registry.send_if_modified(learn);
         }
     }
 
@@ -146,6 +165,7 @@ impl Members {
         hang_up: oneshot::Sender<()>,
     ) {
         self.contact(cluster, caller.address).hang_up = Some(hang_up);
+        self.note_gateway(cluster, caller.clone());
         let alive = std::iter::once(foca::Member::alive(Id(caller)));
         self.drive(cluster, |swim, asked| swim.apply_many(alive, true, asked));
     }
@@ -153,8 +173,9 @@ impl Members {
     /// Calls on the seeds that are no members, and lets go of nodes that are gone.
     pub fn tend(&mut self, cluster: &Arc<Cluster>) {
         let up: HashSet<_> = self.swim.iter_members().map(|member| member.id().0.address).collect();
-        for address in &self.seeds - &up {
-            let seed = Id(NodeId { address, generation: 0, name: String::new() });
+        let aliases = self.swim.iter_members().flat_map(|member| other_addresses(&member.id().0));
+        for address in &(&self.seeds - &up) - &aliases.collect() {
+            let seed = Id(NodeId { address, generation: 0, name: String::new(), gateway: None });
             self.drive(cluster, |swim, asked| swim.announce(seed, asked));
         }
         self.contacts.retain(|&address, contact| {

@@ -1,8 +1,10 @@
-//! Daemons as a cluster. They trade membership, seats, names and status, and never a rank's message.
+//! Daemons as a cluster. They trade membership, seats, names and status.
 
 pub mod callers;
 mod link;
 mod members;
+mod passage;
+pub mod site;
 pub mod wire;
 
 use super::config::ClusterConfig;
@@ -13,6 +15,7 @@ use anyhow::{Context, Result};
 use link::Errand;
 use members::Members;
 use rustix::net::sockopt;
+use site::Site;
 use std::collections::HashSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
@@ -34,6 +37,7 @@ const RESOLVE_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct Cluster {
     pub key: ClusterKey,
+    pub site: Option<Site>,
     address: SocketAddr,
     node: Arc<Node>,
     registry: names::Shared,
@@ -85,16 +89,31 @@ impl Cluster {
     pub fn join(
         config: ClusterConfig,
         key: ClusterKey,
+        site: Option<Site>,
         listener: TcpListener,
         node: Arc<Node>,
         registry: names::Shared,
         settled_at: Instant,
     ) -> Result<Arc<Self>> {
         let address = listener.local_addr()?;
-        let own = NodeId { address, generation: wall_clock_ms(), name: node.name().into() };
+        let forwarder = site.as_ref().and_then(|site| site.forwarder.clone());
+        let gateway = forwarder.as_ref().map(|forwarder| forwarder.card.clone());
+        let own =
+            NodeId { address, generation: wall_clock_ms(), name: node.name().into(), gateway };
+        let mut listeners = vec![listener];
+        for address in members::other_addresses(&own) {
+            let bound = std::net::TcpListener::bind(address)
+                .with_context(|| format!("listening for daemons on {address}"))?;
+            bound.set_nonblocking(true)?;
+            listeners.push(TcpListener::from_std(bound)?);
+        }
+        if let Some((site, forwarder)) = site.as_ref().zip(forwarder) {
+            registry.send_modify(|it| drop(it.gateways.insert(site.own, forwarder.card.clone())));
+            tokio::spawn(site::brief(forwarder, registry.clone(), key.clone()));
+        }
         let members = Mutex::new(Members::new(own));
-        let cluster = Arc::new(Self { key, address, node, registry, settled_at, members });
-        tokio::spawn(cluster.clone().accept_from(listener));
+        let cluster = Arc::new(Self { key, site, address, node, registry, settled_at, members });
+        listeners.into_iter().for_each(|it| drop(tokio::spawn(cluster.clone().accept_from(it))));
         tokio::spawn(cluster.clone().follow_seeds(config));
         tokio::spawn(cluster.clone().tend());
         Ok(cluster)

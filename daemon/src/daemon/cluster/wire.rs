@@ -116,6 +116,11 @@ pub async fn secure<S: AsyncRead + AsyncWrite + Unpin>(
     Ok((opener, Sealer { stream: writing, keys, records: 0 }))
 }
 
+/// The bare stream again, from after the last message.
+pub fn unseal<S: Unpin>(opener: Opener<S>, sealer: Sealer<S>) -> S {
+    opener.stream.unsplit(sealer.stream)
+}
+
 impl<S: AsyncRead> Opener<S> {
     /// The next message. After it is cancelled, the connection is of no more use.
     pub async fn next<M: DeserializeOwned>(&mut self) -> Result<M, Fault> {

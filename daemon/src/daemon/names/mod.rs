@@ -6,6 +6,7 @@ mod library;
 mod registry;
 
 use super::cluster::Cluster;
+use super::cluster::site::Site;
 use super::key::ClusterKey;
 use super::wall_clock_ms;
 use crate::node::{self, Client, Connection, Reason, Refusal, Roster};
@@ -95,6 +96,10 @@ impl Names {
         self.cluster.as_ref().map(|cluster| &cluster.key)
     }
 
+    fn site(&self) -> Option<&Site> {
+        self.cluster.as_ref()?.site.as_ref()
+    }
+
     async fn apply(&self, job: &JobName, application: &Application) -> Result<Ticket, Refusal> {
         let number = ClusterKey::job_number(self.key(), job, application.size);
         sleep_until(self.settled_at).await;
@@ -156,9 +161,16 @@ impl Roster for Names {
                 highest
                     .ok_or_else(|| Reason::Job.because("it asked for an empty range of ranks"))?;
                 let job = job_name(client, &application.name)?;
+                if self.site().is_some_and(|site| site.file.atlas.machine(site.own).node.is_none())
+                {
+                    return Err(Reason::Job.because(
+                        "this machine is a gateway: to run ranks, it must be in a [[node]]",
+                    ));
+                }
                 let ticket = self.apply(&job, &application).await?;
                 let key = self.key().map(|key| key.job_key(&job, ticket.size));
-                connection.line().send(&ToRank::Admitted(Admission { ticket, key }));
+                let chart = self.site().map(|site| site.chart(Default::default()).into());
+                connection.line().send(&ToRank::Admitted(Admission { ticket, key, chart }));
                 Ok(self.seated(job, ticket))
             }
             FromRank::Resume(name, ticket) => {

@@ -13,6 +13,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use unisono_uapi::Rank;
+use unisono_uapi::atlas::GatewayCards;
 use unisono_uapi::cluster::{JobName, Seat, Seats, Tenure};
 use unisono_uapi::control::{Card, Departure};
 use unisono_uapi::named::{Application, PeerNews, Ticket};
@@ -23,6 +24,8 @@ const MOST_OVER: usize = 1024;
 
 #[derive(Default)]
 pub struct Registry {
+    /// Every gateway that has been up.
+    pub gateways: GatewayCards,
     own: Seats,
     /// Counts the changes of `own`.
     version: u64,
@@ -33,9 +36,9 @@ pub struct Registry {
     pub library: Arc<Library>,
 }
 
-/// What a rank has been told of each peer: its latest holder, and whether that has gone.
+/// What a rank has been told of each peer: its latest holder, and whether that has gone. And of the gateways.
 #[derive(Default)]
-pub struct Told(HashMap<Rank, (Ticket, bool)>);
+pub struct Told(HashMap<Rank, (Ticket, bool)>, GatewayCards);
 
 fn order(ticket: &Ticket) -> (u64, u64) {
     (ticket.epoch, ticket.incarnation)
@@ -64,6 +67,16 @@ impl Registry {
     pub fn nodes_of(&self, job: &JobName) -> HashSet<SocketAddr> {
         let has_ranks = |seats: &Seats| seats.get(job).is_some_and(|it| it.iter().any(is_live));
         self.others.iter().filter(|(_, seats)| has_ranks(seats)).map(|(node, _)| *node).collect()
+    }
+
+    /// For each job's number and rank, the latest process to have shown a card.
+    pub fn latest_holders(&self) -> HashMap<(u64, Rank), (&JobName, Ticket, &Card)> {
+        let jobs = self.others.values().chain([&self.own]).flatten();
+        let seats = jobs.flat_map(|(job, seats)| seats.iter().map(move |seat| (job, seat)));
+        let mut holders =
+            Vec::from_iter(seats.filter_map(|(job, it)| Some((job, it.ticket, it.card.as_ref()?))));
+        holders.sort_by_key(|(_, ticket, _)| order(ticket));
+        holders.into_iter().map(|holder| ((holder.1.job, holder.1.rank), holder)).collect()
     }
 
     /// Every seat of `job`, and whether it is on this node.
@@ -190,7 +203,7 @@ impl Registry {
         &self,
         job: &JobName,
         own: Ticket,
-        Told(told): &mut Told,
+        Told(told, gateways): &mut Told,
         is_new: bool,
     ) -> Result<Vec<PeerNews>, Refusal> {
         let is_peer = |seat: &Seat| seat.tenure != Tenure::Claimed && seat.ticket.job == own.job;
@@ -199,6 +212,10 @@ impl Registry {
         let known: HashSet<_> = seats.iter().map(|(seat, _)| seat.ticket.incarnation).collect();
         told.retain(|_, (ticket, _)| known.contains(&ticket.incarnation));
         let mut news = Vec::new();
+        if *gateways != self.gateways {
+            gateways.clone_from(&self.gateways);
+            news.push(PeerNews::Gateways(gateways.clone()));
+        }
         for (&Seat { ticket, tenure, ref card }, is_near) in seats {
             let Ticket { rank, incarnation, .. } = ticket;
             if rank == own.rank && order(&ticket) > order(&own) {

@@ -21,7 +21,7 @@ impl Registry {
         self.show_card(
             &job(1),
             ticket,
-            Card { incarnation, max_unmatched: 1, net: None, module: None },
+            Card { incarnation, max_unmatched: 1, net: None, module: None, machine: None },
         );
         ticket
     }
@@ -30,6 +30,7 @@ impl Registry {
     fn tell(&self, own: Ticket, told: &mut Told, is_new: bool) -> Vec<i64> {
         let brief = |news| match news {
             PeerNews::Came { card, .. } => card.incarnation as i64,
+            PeerNews::Gateways(_) => unreachable!("there are none"),
             PeerNews::Went { incarnation, .. } => -(incarnation as i64),
         };
         self.news(&job(1), own, told, is_new).unwrap().into_iter().map(brief).collect()
