@@ -1,6 +1,7 @@
 //! `compare`: the same work on Unisono and on each peer, taking turns.
 
 mod contenders;
+mod gateway;
 mod mpi_only;
 
 pub use contenders::UNISONO;
@@ -30,6 +31,9 @@ pub struct Options {
     /// Put a bridge between the hosts that drops this share of packets; needs nft
     #[arg(long, requires = "net", value_name = "PERCENT", value_parser = clap::value_parser!(u8).range(..=20))]
     loss: Option<u8>,
+    /// Put a gateway between the hosts; the peers' packets are routed by its kernel
+    #[arg(long, requires = "net", conflicts_with_all = ["loss", "group"])]
+    gateway: bool,
     /// Measure group operations, on this many ranks; with --net each is on a host of its own
     #[arg(long, value_name = "RANKS", value_parser = clap::value_parser!(u32).range(2..=99))]
     group: Option<u32>,
@@ -52,6 +56,14 @@ pub struct Options {
 impl Options {
     fn is_bridged(&self) -> bool {
         self.loss.is_some() || self.ranks() > 2
+    }
+
+    fn layout(&self) -> String {
+        match self.gateway {
+            true => gateway::LAYOUT.into(),
+            false if self.is_bridged() => self.ranks().to_string(),
+            false => "pair".into(),
+        }
     }
 
     fn ranks(&self) -> u32 {
@@ -112,7 +124,7 @@ pub fn compare(options: &Options) -> Result<()> {
         let mut again = Command::new("bash");
         again
             .args(["-c", WITH_HOSTS, "with-hosts"])
-            .arg(if options.is_bridged() { options.ranks().to_string() } else { "pair".into() })
+            .arg(options.layout())
             .arg(std::env::current_exe()?)
             .args(std::env::args_os().skip(1));
         return Err(again.exec()).context("starting bash to make the test hosts");
@@ -125,6 +137,9 @@ pub fn compare(options: &Options) -> Result<()> {
     let mut contenders = contenders::find(&stage, |bin, error| {
         eprintln!("skipping the MPI in {}: {error:#}", bin.display())
     })?;
+    if options.gateway {
+        gateway::reroute(&stage, &mut contenders)?;
+    }
     let is_wanted = |name: &str| {
         options.only.iter().any(|part| name.to_lowercase().contains(&part.to_lowercase()))
     };
@@ -147,7 +162,7 @@ pub fn compare(options: &Options) -> Result<()> {
             if failed.contains(&turn) {
                 continue;
             }
-            match run(contender, &tasks, options.net) {
+            match run(contender, &tasks, options.net && contender.name != gateway::DIRECT) {
                 // The variants' floors are other devices'.
                 Ok(found) => {
                     entries.extend(found.into_iter().filter(|it| turn == 0 || !it.sample.is_floor))
@@ -163,6 +178,9 @@ pub fn compare(options: &Options) -> Result<()> {
     drop(progress);
     let place = match (options.net, options.loss) {
         (_, Some(percent)) => format!("across a bridge that drops {percent}% of packets"),
+        (true, None) if options.gateway => {
+            "through a gateway and two veth pairs, which are no physical NICs".into()
+        }
         (true, None) if options.is_bridged() => {
             "across a bridge of veth pairs, which are no physical NICs".into()
         }

@@ -72,6 +72,7 @@ pub fn measure(
     }
     let driver = endpoint.driver(Rank(1 - endpoint.rank().0))?;
     let is_networked = driver != Driver::Shm;
+    let is_direct = endpoint.lanes(1 - endpoint.rank().0)?.is_some_and(|it| it.gateways.is_empty());
     let mut buffers = library::Buffers::for_tasks(tasks);
     let mut first = None;
     if let Some(&task) = tasks.first().filter(|task| task.case.work == Work::First) {
@@ -101,7 +102,7 @@ pub fn measure(
         }
     }
     // RDMA's floor is perftest, which `scripts/verbs-speed` runs.
-    if is_networked && driver != Driver::Verbs {
+    if is_direct && driver != Driver::Verbs {
         let mut prepared = bare_link::Prepared::new(&endpoint)?;
         let connect = |stream| {
             bare_tcp::BareTcp::new(stream, endpoint.rank() == Rank(0), largest.unwrap_or(0))

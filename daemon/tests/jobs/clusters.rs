@@ -3,6 +3,7 @@
 use crate::hosts::{among_hosts, shell};
 use crate::*;
 use unisono::group::Op;
+use unisono::mailbox::{Address, Mailbox};
 use unisono::{Driver, Error};
 
 /// A cluster file in the test hosts' own `/run`. Networks are as `layout` has them, each with the
@@ -74,6 +75,31 @@ fn messages_and_groups_cross_a_gateway_between_any_two_drivers() {
         );
         assert_eq!(err, "", "{drivers}");
     }
+}
+
+#[test]
+fn a_mailbox_in_one_cluster_serves_both() {
+    as_rank(|endpoint| {
+        let (endpoint, soon) = (&*endpoint, Instant::now() + Duration::from_secs(60));
+        if endpoint.rank() == Rank(3) {
+            let mut mailbox = Mailbox::create(endpoint, "lengths")?;
+            for _ in 0..3 * 20 {
+                let letter = mailbox.recv()?;
+                letter.reply(&(letter.source(), letter.read::<&str>()?.len()))?;
+            }
+            return Ok(());
+        }
+        let lengths = Address::wait_for(endpoint, "lengths", soon)?;
+        for len in (0..20).map(|bits| 1 << bits) {
+            assert_eq!(
+                lengths.request::<(Rank, usize)>(&"x".repeat(len), soon)?,
+                (endpoint.rank(), len)
+            );
+        }
+        Ok(())
+    });
+    let Some(rsh) = among_hosts(ONE_GATEWAY) else { return };
+    job_on(cluster_file(ONE_GATEWAY, "xdp/tcp", ""), &rsh, "-n 4").succeed();
 }
 
 #[test]

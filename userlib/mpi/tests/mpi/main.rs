@@ -1,5 +1,6 @@
 //! The installed library, as C programs and their builders meet it.
 
+mod clusters;
 mod mpi4py;
 mod mpich;
 mod programs;
