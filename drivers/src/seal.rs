@@ -58,7 +58,7 @@ pub fn gateway_pass(key: &JobKey) -> JobKey {
 
 impl Identity {
     fn key_for(&self, peer: Party) -> JobKey {
-        let is_module = (self.ranks..self.ranks + MOST_MODULES).contains(&peer.rank.0);
+        let is_module = peer.rank.0.checked_sub(self.ranks).is_some_and(|it| it < MOST_MODULES);
         if is_module { module_key(&self.key) } else { self.key.clone() }
     }
 

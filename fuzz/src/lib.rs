@@ -36,6 +36,7 @@ pub static TARGETS: &[Target] = &[
     messages::CLUSTER_WIRE,
     texts::PMI_REPLY,
     texts::HOSTFILE,
+    texts::CLUSTER_FILE,
     texts::SETTINGS_FILE,
     texts::DAEMON_CONFIG,
     datagrams::RAW_PACKETS,

@@ -4,7 +4,7 @@ use crate::Target;
 use std::io::Write;
 use std::os::fd::AsRawFd;
 use unisono::settings::{self, DEFINITIONS};
-use unisono_daemon::decoders::{Config, HostList, Hostfile};
+use unisono_daemon::decoders::{ClusterFile, Config, HostList, Hostfile};
 use unisono_uapi::pmi::Request;
 
 fn seeds(texts: &[&str]) -> Vec<Vec<u8>> {
@@ -63,6 +63,30 @@ pub const HOSTFILE: Target = Target {
             "[2001:db8::1]:2\nfe80::1%eth0 4\n",
             "a:1,b,::1",
         ])
+    },
+};
+
+pub const CLUSTER_FILE: Target = Target {
+    name: "cluster_file",
+    run: |input| {
+        let Ok(ClusterFile { atlas, .. }) = ClusterFile::parse(&String::from_utf8_lossy(input))
+        else {
+            return false;
+        };
+        assert!(atlas.is_sound());
+        for (from, to) in atlas.all().flat_map(|from| atlas.all().map(move |to| (from.0, to.0))) {
+            assert_eq!(
+                atlas.routes(from, to).is_empty(),
+                atlas.network_between(from, to).is_some()
+            );
+        }
+        true
+    },
+    seeds: || {
+        seeds(&["[[network]]\nname = 'e'\ndriver = 'xdp'\nslots = 2\nmachines = ['a', 'g', 'h']\n\
+            [[network]]\nname = 'w'\ninterface = 'e1'\nmachines = ['g', 'h', 'b', 'c']\n\
+            [[network]]\nname = 'c'\ncontrol = true\ninterface = 'e0'\nmachines = ['a', 'b']\n\
+            [[node]]\nname = 'n'\nmachines = ['b', 'c']\n[gateways]\nmachines = ['g', 'h']\ncapacity = 9\n"])
     },
 };
 

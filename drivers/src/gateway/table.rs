@@ -107,3 +107,81 @@ impl Table {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tcp::conduit::signed;
+    use zerocopy::{FromZeros, IntoBytes};
+
+    const JOB: [u8; 6] = [1; 6];
+    const PASS: JobKey = JobKey([2; 32]);
+
+    /// The gateway, machine 2, between the ranks 0 and 1 on the machines of their numbers.
+    fn table() -> Table {
+        let mut atlas = Atlas::of_hosts(["a", "b", "g"].map(String::from));
+        (atlas.machines[1].zone, atlas.strands) =
+            (1, [((0, 1), vec![vec![vec![MachineId(2)]]])].into());
+        let way = Way { address: ([192, 0, 2, 1], 1).into(), interface: 1, datagram_limit: 1400 };
+        let neighbour = Neighbour { way, has_conduit: true, takes_batches: false, last_hello: 0 };
+        let resident = |it: u32| {
+            (
+                Rank(it),
+                Resident { machine: MachineId(it), incarnation: 7, neighbour: Some(it as usize) },
+            )
+        };
+        Table {
+            atlas: atlas.into(),
+            own: MachineId(2),
+            pass: JobKey([3; 32]),
+            jobs: HashMap::from_iter([(
+                JOB,
+                Job { pass: PASS, ranks: (0..2).map(resident).collect() },
+            )]),
+            gateways: HashMap::default(),
+            neighbours: (0..2).map(|it| (it, neighbour)).collect(),
+        }
+    }
+
+    #[test]
+    fn only_what_goes_between_a_jobs_ranks_in_two_networks_is_passed_on() {
+        let next = |job, from: u32, to: u32, len| {
+            let (source, destination) = (from.into(), to.into());
+            let header =
+                Header { version: WIRE_VERSION, job, source, destination, ..Header::new_zeroed() };
+            table().forward(&header.as_bytes()[..len])
+        };
+        assert_eq!([next(JOB, 0, 1, 32), next(JOB, 1, 0, 32)], [Some(1), Some(0)]);
+        let refused = [
+            next([9; 6], 0, 1, 32),
+            next(JOB, 0, 0, 32),
+            next(JOB, 0, u32::MAX, 32),
+            next(JOB, 2, 1, 32),
+            next(JOB, 0, 1, 31),
+        ];
+        assert_eq!(refused, [None; 5]);
+    }
+
+    #[test]
+    fn a_conduit_opens_once_for_each_hello_that_has_the_pass() {
+        let mut table = table();
+        let (caller, callee, incarnation, number) = (1.into(), 2.into(), 7.into(), 5.into());
+        let hello = Hello {
+            version: WIRE_VERSION,
+            purpose: FOR_CONDUIT,
+            job: JOB,
+            caller,
+            callee,
+            incarnation,
+            number,
+        };
+        for bit in 0..HELLO_BYTES * 8 {
+            let mut damaged = signed(hello, &PASS);
+            damaged[bit / 8] ^= 1 << (bit % 8);
+            assert!(!matches!(table.direct(&damaged), Some(Errand::Conduit(_))));
+        }
+        assert_eq!(table.direct(&signed(hello, &JobKey([3; 32]))), None);
+        assert_eq!(table.direct(&signed(hello, &PASS)), Some(Errand::Conduit(1)));
+        assert_eq!(table.direct(&signed(hello, &PASS)), None);
+    }
+}

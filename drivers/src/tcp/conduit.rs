@@ -29,7 +29,7 @@ const LONGEST_PAUSE: Nanos = 250_000_000;
 const POLLS_PER_LOOK: u32 = 8;
 
 /// `hello` with the proof that its sender holds `pass`.
-fn signed(hello: Hello, pass: &JobKey) -> [u8; HELLO_BYTES] {
+pub fn signed(hello: Hello, pass: &JobKey) -> [u8; HELLO_BYTES] {
     let mut bytes = [0; HELLO_BYTES];
     let (header, tag) = bytes.split_at_mut(HEADER_BYTES);
     header.copy_from_slice(hello.as_bytes());
@@ -271,5 +271,56 @@ impl Conduits {
     pub fn patience(&self) -> Option<Nanos> {
         let due = if self.has_backlog() { 0 } else { self.next_call };
         (due != Nanos::MAX).then(|| due.saturating_sub(crate::now()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::io::{Read, Write};
+    use std::net::{TcpListener, TcpStream};
+    use zerocopy::FromZeros;
+
+    fn pair() -> (Conduits, TcpListener, TcpStream) {
+        let (listener, mut conduits) =
+            (TcpListener::bind("127.0.0.1:0").unwrap(), Conduits::new().unwrap());
+        conduits.call(9, listener.local_addr().unwrap(), Hello::new_zeroed(), &JobKey([0; 32]));
+        let far = listener.accept().unwrap().0;
+        (conduits, listener, far)
+    }
+
+    #[test]
+    fn datagrams_come_whole_however_the_stream_is_cut_and_a_false_length_ends_it() {
+        let (mut conduits, listener, mut far) = pair();
+        let mut rng = fastrand::Rng::with_seed(1);
+        let sent: Vec<_> =
+            (0..200).map(|it| vec![it; rng.usize(..=MAX_DATAGRAM) >> rng.u32(..12)]).collect();
+        let stream = Vec::from_iter(
+            sent.iter().flat_map(|it| [&(it.len() as u16).to_le_bytes(), &it[..]].concat()),
+        );
+        let (mut rest, mut received) = (&stream[..], Vec::new());
+        while received.len() < sent.len() {
+            far.write_all(rest.split_off(..rng.usize(..5000).min(rest.len())).unwrap()).unwrap();
+            received.extend(std::iter::from_fn(|| conduits.recv().map(|(_, it)| it.to_vec())));
+        }
+        assert!(received == sent);
+        far.write_all(&[0xff; 2]).unwrap();
+        while !conduits.is_empty() {
+            assert!(conduits.recv().is_none());
+        }
+        std::thread::sleep(std::time::Duration::from_nanos(conduits.patience().unwrap()));
+        conduits.attend();
+        listener.accept().unwrap().0.read_exact(&mut [0; HELLO_BYTES]).unwrap();
+    }
+
+    #[test]
+    fn a_conduit_that_is_not_read_drops_what_it_has_no_room_for() {
+        let (mut conduits, _listener, _far) = pair();
+        for _ in 0..10_000 {
+            conduits.send(9, MAX_DATAGRAM, |room| room.fill(1));
+            conduits.flush();
+        }
+        let unsent = conduits.open[&9].unsent.len();
+        assert!((MOST_UNSENT_BYTES..MOST_UNSENT_BYTES + 2 * MAX_DATAGRAM).contains(&unsent));
     }
 }
