@@ -52,13 +52,35 @@ impl Router {
         toll: impl Fn(Hop) -> Option<u64>,
     ) -> Option<Path> {
         let to = path.nodes().last()?;
-        self.path_by(graph, path.start, to, |hop| {
-            let is_taken = |taken: &Hop| {
-                taken.link() == hop.link()
-                    || taken.to == hop.to && hop.to() != to && !graph.is_shareable(hop.to())
-            };
-            if path.hops.iter().any(is_taken) { None } else { toll(hop) }
-        })
+        self.path_by(graph, path.start, to, avoiding(graph, path, toll))
+    }
+
+    /// As [`cheapest_by`](Self::cheapest_by), among the paths that can be a backup of `path`.
+    pub fn cheapest_backup_by(
+        &mut self,
+        graph: &Graph,
+        path: &Path,
+        toll: impl Fn(Hop) -> Option<u64>,
+    ) -> Option<Path> {
+        let to = path.nodes().last()?;
+        self.cheapest_by(graph, path.start, to, avoiding(graph, path, toll))
+    }
+}
+
+/// `toll`, less the hops that a backup of `path` may not take.
+fn avoiding(
+    graph: &Graph,
+    path: &Path,
+    toll: impl Fn(Hop) -> Option<u64>,
+) -> impl Fn(Hop) -> Option<u64> {
+    let mut links: Vec<_> = path.links().collect();
+    let mut relays: Vec<_> = path.relays().filter(|&node| !graph.is_shareable(node)).collect();
+    links.sort_unstable();
+    relays.sort_unstable();
+    move |hop| {
+        let is_taken =
+            links.binary_search(&hop.link()).is_ok() || relays.binary_search(&hop.to()).is_ok();
+        if is_taken { None } else { toll(hop) }
     }
 }
 

@@ -28,6 +28,7 @@
 //! ```
 
 mod backup;
+mod cheapest;
 mod graph;
 mod path;
 mod router;

@@ -50,6 +50,20 @@ pub struct Path {
 }
 
 impl Path {
+    /// Joins the ways from a node in the middle to the start and to the end.
+    #[inline]
+    pub(crate) fn joining(
+        start: Node,
+        to_start: impl Iterator<Item = Hop>,
+        to_end: impl Iterator<Item = Hop>,
+    ) -> Self {
+        let mut hops = Vec::with_capacity(6);
+        hops.extend(to_start.map(Hop::reversed));
+        hops.reverse();
+        hops.extend(to_end);
+        Self { start, hops }
+    }
+
     /// Its steps, in order.
     #[inline]
     pub fn hops(&self) -> &[Hop] {

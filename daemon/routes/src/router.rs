@@ -1,5 +1,6 @@
 //! The shortest path with room: a breadth-first search from both ends.
 
+use crate::cheapest::Front;
 use crate::{Graph, Hop, Node, Path, Rate};
 
 /// How one search reached a node.
@@ -71,7 +72,7 @@ impl Side {
     }
 
     /// The hops from `node` to this side's end.
-    fn way_back(&self, mut node: Node) -> impl ExactSizeIterator<Item = Hop> + '_ {
+    fn way_back(&self, mut node: Node) -> impl Iterator<Item = Hop> + '_ {
         let hops = (self.visits[node].layer - self.first_layer) as usize;
         (0..hops).map(move |_| {
             let hop = self.visits[node].back;
@@ -87,6 +88,7 @@ pub struct Router {
     forward: Side,
     backward: Side,
     spare: Vec<Node>,
+    pub(crate) fronts: [Front; 2],
 }
 
 impl Router {
@@ -104,7 +106,7 @@ impl Router {
         to: Node,
         toll: impl Fn(Hop) -> Option<u64>,
     ) -> Option<Path> {
-        let Self { forward, backward, spare } = self;
+        let Self { forward, backward, spare, .. } = self;
         forward.start(graph.node_count(), from);
         backward.start(graph.node_count(), to);
         let mut middle = (from == to).then_some(from);
@@ -115,11 +117,6 @@ impl Router {
                 backward.advance(graph, forward, spare, |hop| toll(hop.reversed()))
             };
         }
-        let (first, second) = (forward.way_back(middle?), backward.way_back(middle?));
-        let mut hops = Vec::with_capacity(first.len() + second.len());
-        hops.extend(first.map(Hop::reversed));
-        hops.reverse();
-        hops.extend(second);
-        Some(Path { start: from, hops })
+        Some(Path::joining(from, forward.way_back(middle?), backward.way_back(middle?)))
     }
 }

@@ -69,6 +69,20 @@ fn the_path_is_the_shortest_with_room_and_then_the_least_loaded() {
 }
 
 #[test]
+fn the_cheapest_path_pays_the_least_toll() {
+    let (mut rng, mut router) = (fastrand::Rng::with_seed(3), Router::default());
+    for _ in 0..20_000 {
+        let graph = random_graph(&mut rng, &mut router);
+        let tolls: Vec<_> = (0..40).map(|_| 1 + (rng.u64(..64) >> rng.u32(..6))).collect();
+        let sum = |hops: &[Hop]| hops.iter().map(|hop| tolls[hop.index()]).sum::<u64>();
+        let toll = |hop: Hop| graph.load_if_room(hop, 1, 1).map(|_| tolls[hop.index()]);
+        let (all, found) = (all_paths(&graph, 0, 1, 1), router.cheapest_by(&graph, 0, 1, toll));
+        assert!(found.iter().all(|path| all.contains(&path.hops().to_vec())));
+        assert_eq!(found.map(|path| sum(path.hops())), all.iter().map(|hops| sum(hops)).min());
+    }
+}
+
+#[test]
 fn a_backup_is_found_whenever_a_pair_exists() {
     let (mut rng, mut router) = (fastrand::Rng::with_seed(2), Router::default());
     let mut traps = 0;
