@@ -3,11 +3,12 @@
 use crate::hosts::{among_hosts, shell, this_test};
 use crate::*;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Write;
 use std::path::Path;
 use unisono::checkpoint::{Cause, Registry};
 use unisono::{Any, Error};
 
-const STEPS: u64 = 240;
+const STEPS: u64 = 140;
 /// A message is received this many steps after it is sent, so some are in flight at any time.
 const DELAY: u64 = 3;
 
@@ -25,9 +26,26 @@ fn compute(endpoint: &mut Endpoint) -> Result<()> {
     let mut checkpoints = Registry::<Work>::new()
         .value("step", |work| &mut work.step)
         .value("digest", |work| &mut work.digest)
-        .vec("cells", |work| &mut work.cells)
+        .vec("cells", |work| {
+            if std::env::var("TEST_DIES_WRITING").is_ok_and(|it| has_partial_file(it.as_ref())) {
+                // SAFETY: it takes a number.
+                unsafe { libc::raise(libc::SIGKILL) };
+            }
+            &mut work.cells
+        })
         .open(endpoint, &mut work)?;
+    // The test holds the job up through its input, so that it cannot end before it is killed.
+    let hold = || drop(std::io::stdin().read_line(&mut String::new()));
+    let limit = std::env::var("TEST_HOLDS_AT").ok().map(|step| step.parse().unwrap());
+    endpoint.world().barrier()?;
+    if rank == 0 {
+        println!("opened");
+    }
+    hold();
     while work.step < STEPS + DELAY {
+        if Some(work.step) == limit {
+            hold();
+        }
         if work.step < STEPS {
             let len = [8, 5000, 70_000, 400_000][(work.digest % 4) as usize];
             // A dropped send goes on.
@@ -62,9 +80,17 @@ fn compute(endpoint: &mut Endpoint) -> Result<()> {
     checkpoints.finish()
 }
 
-fn has_partial_file(directory: &Path) -> bool {
-    let entries = std::fs::read_dir(directory).unwrap().flatten();
-    entries.into_iter().any(|it| it.file_name().as_encoded_bytes().ends_with(b".partial"))
+fn has_partial_file(shelf: &Path) -> bool {
+    let mut entries = std::fs::read_dir(shelf).into_iter().flatten().flatten();
+    entries.any(|it| it.file_name().as_encoded_bytes().ends_with(b".partial"))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Moment {
+    Starting,
+    Running,
+    DiskFull,
+    Writing,
 }
 
 #[test]
@@ -75,50 +101,61 @@ fn a_job_killed_at_any_moment_or_with_its_disk_full_resumes_to_the_same_answer()
     shell("for h in h1 h2; do mkdir /run/$h; mount -t tmpfs -o size=16m disk /run/$h; done");
     let start = |flags: &str| {
         let flags = format!("-q -n 3 --driver udp {} {flags}", network::across(&rsh, 2));
-        Job::start(script(&flags, "cd /run/$(uname -n) && exec \"$0\" \"$@\"").args(this_test()))
+        let mut command = script(&flags, "cd /run/$(uname -n) && exec \"$0\" \"$@\"");
+        Job::start(command.args(this_test()).stdin(Stdio::piped()))
     };
+    let release = |job: &mut Job| writeln!(job.launcher.stdin.as_ref().unwrap()).unwrap();
     let mut unbroken = start("");
+    release(&mut unbroken);
     let answer = unbroken.next_line("answer");
     unbroken.succeed();
 
     let mut rng = fastrand::Rng::with_seed(7);
-    let shelf = Path::new("/run/h2/unisono-checkpoints/rank-2");
-    let mut cut_short = 0;
+    let shelf = "/run/h2/unisono-checkpoints/rank-2";
     for round in 0..12 {
-        let mut job = start("--restart --max-restarts 0");
+        let moment =
+            [Moment::Running, Moment::Starting, Moment::DiskFull, Moment::Writing][round % 4];
+        let mut flags = format!("--restart --max-restarts 0 -x TEST_HOLDS_AT={}", 10 * round + 9);
+        if moment == Moment::Writing {
+            flags += &format!(" -x TEST_DIES_WRITING={shelf}");
+        }
+        let mut job = start(&flags);
         let ranks = [(); 3].map(|()| job.next_pid());
-        match round % 4 {
-            // While it starts, and reads its checkpoint.
-            0 => {}
-            1 => {
-                shell("cat /dev/zero > /run/h2/filler || true");
-                while !job.next_line("checkpoint failed").contains("No space left") {}
+        match moment {
+            Moment::Starting | Moment::Writing => release(&mut job),
+            Moment::Running => {
+                release(&mut job);
+                (0..rng.u32(1..4)).for_each(|_| drop(job.next_line("checkpoint saved")));
             }
-            _ => (0..rng.u32(1..4)).for_each(|_| drop(job.next_line("checkpoint saved"))),
+            Moment::DiskFull => {
+                job.next_line("opened");
+                shell("cat /dev/zero > /run/h2/filler || true");
+                release(&mut job);
+                assert!(job.next_line("checkpoint failed").contains("No space left"));
+            }
         }
-        if round % 4 == 2 {
-            let deadline = Instant::now() + Duration::from_secs(1);
-            while !has_partial_file(shelf) && Instant::now() < deadline {}
-        } else {
+        if moment != Moment::Writing {
             std::thread::sleep(Duration::from_micros(rng.u64(..6000)));
+            // One rank, or the whole job.
+            let victims = if rng.bool() { &ranks[rng.usize(..3)..][..1] } else { &ranks[..] };
+            victims.iter().for_each(|&pid| _ = rustix::process::kill_process(pid, Signal::KILL));
+            if victims.len() > 1 {
+                job.signal(Signal::KILL);
+            }
         }
-        // One rank, or the whole job.
-        let victims = if rng.bool() { &ranks[rng.usize(..3)..][..1] } else { &ranks[..] };
-        victims.iter().for_each(|&pid| _ = rustix::process::kill_process(pid, Signal::KILL));
-        if victims.len() > 1 {
-            job.signal(Signal::KILL);
-        }
-        let Ended { out, err, .. } = job.end();
-        assert!(!err.contains("panicked") && !err.contains("passing over"), "{err}");
-        assert!(out.lines().filter_map(|it| it.strip_prefix("answer ")).all(|it| it == answer));
-        cut_short += u32::from(shelf.exists() && has_partial_file(shelf));
+        let Ended { status, err, .. } = job.end();
+        assert!(
+            status != Some(0) && !err.contains("panicked") && !err.contains("passing over"),
+            "{err}"
+        );
+        assert!(moment != Moment::Writing || has_partial_file(shelf.as_ref()));
         shell("rm -f /run/h2/filler");
     }
-    assert!(cut_short > 0, "no kill fell within a checkpoint");
 
     start("").end().expect(1, "resume it with --restart");
-    let mut last = start("--restart");
+    let mut last = start("--restart -x TEST_HOLDS_AT=135");
     let victim = last.next_pid();
+    release(&mut last);
     last.next_line("checkpoint saved");
     send(victim, Signal::KILL);
     assert_eq!(last.next_line("answer"), answer);

@@ -15,6 +15,9 @@ const PIECE_BYTES: usize = 256 << 10;
 /// After so much the disk is set to work, so that it writes while the rest is copied.
 const WRITEBACK_BYTES: usize = 4 << 20;
 
+/// The messages that a file holds, oldest first.
+pub type Messages = Vec<(Key, Vec<u8>)>;
+
 pub struct Writer<'a> {
     file: BufWriter<&'a File>,
     sum: crc32fast::Hasher,
@@ -141,7 +144,7 @@ impl Reader {
     }
 
     /// The messages that end the file of a job of `size` ranks.
-    pub fn end(mut self, size: u32) -> Result<Vec<(Key, Vec<u8>)>, Cause> {
+    pub fn end(mut self, size: u32) -> Result<Messages, Cause> {
         let mut messages = Vec::new();
         for _ in 0..u64::from_le_bytes(self.get()?) {
             let Saved { source, context, tag, bytes } = self.get()?;

@@ -9,6 +9,9 @@ use std::path::Path;
 use unisono_uapi::checkpoint::{Form, Part};
 use zerocopy::IntoBytes;
 
+/// The bytes of a part, unless the state itself holds them.
+type Encoded = Option<Vec<u8>>;
+
 /// One part of a state `S`.
 trait Access<S> {
     fn form(&self) -> Form;
@@ -146,7 +149,7 @@ impl<S> Registry<S> {
     }
 
     /// Lists the parts, with the bytes of those that had to be encoded.
-    pub(super) fn survey(&self, state: &mut S) -> Result<(Vec<Part>, Vec<Option<Vec<u8>>>), Cause> {
+    pub(super) fn survey(&self, state: &mut S) -> Result<(Vec<Part>, Vec<Encoded>), Cause> {
         let describe = |(name, access): &(String, Box<dyn Access<S> + Send>)| {
             let bad = |error: postcard::Error| Cause::BadPart {
                 name: name.clone(),

@@ -2,10 +2,9 @@
 
 use super::accord::Accord;
 use super::fault::{Cause, Fault, text};
-use super::file::Reader;
+use super::file::{Messages, Reader};
 use super::shelf::{Shelf, Stage};
 use super::{Checkpoints, Registry};
-use crate::matching::Key;
 use crate::settings::Resume;
 use crate::{Endpoint, Result, Settings};
 use std::io::Write;
@@ -15,7 +14,7 @@ use unisono_uapi::Rank;
 /// What a file has given, beside the state.
 struct Loaded {
     launch: u64,
-    messages: Vec<(Key, Vec<u8>)>,
+    messages: Messages,
 }
 
 impl<S> Registry<S> {
@@ -153,7 +152,7 @@ impl<S> Checkpoints<'_, S> {
         &self,
         path: &Path,
         loaded: Result<Loaded, Cause>,
-    ) -> Result<Result<Vec<(Key, Vec<u8>)>, Fault>> {
+    ) -> Result<Result<Messages, Fault>> {
         let loaded = self.accord.agree(match loaded {
             Err(damage @ Cause::Damaged { .. }) => Ok(Err(damage)),
             other => other.map(Ok),

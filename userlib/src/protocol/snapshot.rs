@@ -103,8 +103,8 @@ impl Core {
             };
         match body {
             Body::Staged(bytes) => Some((key, &bytes[..len])),
-            // SAFETY: the block is ours while the message is queued, and holds it.
             Body::Handed(block) => {
+                // SAFETY: the block is ours while the message is queued, and holds it.
                 Some((key, unsafe { std::slice::from_raw_parts(block.start(), len) }))
             }
             _ => None,
