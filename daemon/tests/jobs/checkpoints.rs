@@ -16,24 +16,28 @@ struct Work {
     step: u64,
     digest: u64,
     cells: Vec<u64>,
+    /// The rank dies in mid-write once there is a partial file here.
+    fatal_shelf: Option<String>,
 }
 
 /// A computation whose answer depends on every message, and on their order.
 fn compute(endpoint: &mut Endpoint) -> Result<()> {
     let (rank, size) = (endpoint.rank().0, endpoint.size());
     println!("pid {}", std::process::id());
-    let mut work = Work { step: 0, digest: rank.into(), cells: vec![1; 1 << 16] };
+    let mut work =
+        Work { step: 0, digest: rank.into(), cells: vec![1; 1 << 16], fatal_shelf: None };
     let mut checkpoints = Registry::<Work>::new()
         .value("step", |work| &mut work.step)
         .value("digest", |work| &mut work.digest)
         .vec("cells", |work| {
-            if std::env::var("TEST_DIES_WRITING").is_ok_and(|it| has_partial_file(it.as_ref())) {
+            if work.fatal_shelf.as_ref().is_some_and(|it| has_partial_file(it.as_ref())) {
                 // SAFETY: it takes a number.
                 unsafe { libc::raise(libc::SIGKILL) };
             }
             &mut work.cells
         })
         .open(endpoint, &mut work)?;
+    work.fatal_shelf = std::env::var("TEST_DIES_WRITING").ok();
     // The test holds the job up through its input, so that it cannot end before it is killed.
     let hold = || drop(std::io::stdin().read_line(&mut String::new()));
     let limit = std::env::var("TEST_HOLDS_AT").ok().map(|step| step.parse().unwrap());

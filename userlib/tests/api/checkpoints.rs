@@ -160,9 +160,16 @@ fn what_a_restart_would_lose_or_repeat_is_refused_on_every_rank() {
         let request = is_first.then(|| endpoint.irecv(1, 0, vec![0u8; 1])).transpose()?;
         assert_eq!(cause(checkpoints.checkpoint(&mut state)), (0, Cause::OpenReceive));
         drop(request);
+        let mut mailbox = unisono::mailbox::Mailbox::unnamed(&*endpoint)?;
+        mailbox.address().post("unread")?;
+        assert_eq!(
+            cause(checkpoints.checkpoint(&mut state)),
+            (0, Cause::UnreadMail { from: Rank(0) })
+        );
+        mailbox.recv()?;
         checkpoints.checkpoint(&mut state)
     });
-    assert_eq!(listing(&directory, 1), "2.checkpoint lock");
+    assert_eq!(listing(&directory, 1), "3.checkpoint lock");
 }
 
 #[test]
