@@ -278,7 +278,7 @@ fn a_name_leads_to_its_segment_until_that_is_dropped() {
         if endpoint.rank() == Rank(0) {
             let segment = endpoint.create_segment("table", 24)?;
             segment.semaphore(0)?.wait()?;
-            assert_eq!(segment.load::<u64>(8)?, 42);
+            assert_eq!(endpoint.open_segment("table")?.load::<u64>(8)?, 42);
             let guard = segment.lock(16)?;
             world.barrier()?;
             std::mem::forget(guard);

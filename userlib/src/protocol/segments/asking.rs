@@ -58,7 +58,7 @@ impl<T: Transport> Engine<T> {
         }
     }
 
-    /// [Covers](Self::cover) the accesses to all owners, but for one. Returns their tickets.
+    /// [Covers](Self::cover) the puts and updates to all owners, but for one. Returns their tickets.
     #[inline]
     pub fn cover_all(&mut self, except: Option<Rank>) -> Vec<Ticket> {
         let super::Segments { unsettled, channels, .. } = &mut *self.core.segments;
@@ -66,8 +66,8 @@ impl<T: Transport> Engine<T> {
         unsettled.retain(|&owner| {
             let Some(channel) = channels.get_mut(&owner) else { return false };
             channel.is_listed = !channel.is_done();
-            if channel.is_listed && Some(owner) != except {
-                tickets.push(Ticket { owner, count: channel.started, is_for_answer: true });
+            if channel.done < channel.written && Some(owner) != except {
+                tickets.push(Ticket { owner, count: channel.written, is_for_answer: true });
             }
             channel.is_listed
         });

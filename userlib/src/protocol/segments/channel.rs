@@ -188,6 +188,8 @@ pub struct Channel {
     pub done: u64,
     /// So many will be known to be done with no further request.
     pub covered: u64,
+    /// So many had been started with the latest that changes a segment and fetches nothing.
+    pub written: u64,
     /// The number of the oldest flight.
     pub oldest: u64,
     /// The cost of all flights, and of those since the last that is to be answered.
@@ -220,6 +222,9 @@ impl Channel {
     #[inline]
     pub fn push(&mut self, access: Access) {
         self.started += 1;
+        if matches!(access.verb, Verb::Put | Verb::Update) {
+            self.written = self.started;
+        }
         if access.fetches() || access.wants_answer || access.there.is_some() {
             self.covered = self.started;
         }

@@ -1,4 +1,5 @@
 //! The engine without a process around it: in the simulator, and against a scripted peer.
 
 mod scripted;
+mod segments;
 mod simulated;

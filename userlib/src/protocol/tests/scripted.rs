@@ -15,7 +15,7 @@ const RECEIVER: Rank = Rank(1);
 
 /// Keeps what is sent, for the test to carry.
 #[derive(Default)]
-struct Tray(Vec<Vec<u8>>);
+pub struct Tray(Vec<Vec<u8>>);
 
 impl Transport for Tray {
     fn frame_limit(&self, _peer: Rank) -> usize {
@@ -52,16 +52,16 @@ impl Transport for Tray {
 }
 
 impl Engine<Tray> {
-    fn of(rank: Rank) -> Self {
+    pub fn of(rank: Rank) -> Self {
         Engine::new(Tray::default(), rank, &[100; 3], None)
     }
 
-    fn sent_frames(&mut self) -> Vec<Vec<u8>> {
+    pub fn sent_frames(&mut self) -> Vec<Vec<u8>> {
         while self.pump(Flush::All) {}
         std::mem::take(&mut self.transport.0)
     }
 
-    fn hear(&mut self, from: Rank, frames: impl IntoIterator<Item = Vec<u8>>) {
+    pub fn hear(&mut self, from: Rank, frames: impl IntoIterator<Item = Vec<u8>>) {
         for frame in frames {
             self.core.frame(from, &AlignedBytes::copy_of(&frame)[..frame.len()]);
         }
