@@ -30,6 +30,7 @@ fn scope(function: &Function) -> String {
     match (find("Comm"), find("Errhandler")) {
         _ if function.access == "declined" => "Scope::Handler(dialect::errors_return())".into(),
         (Some(at), _) => format!("Scope::Comm(a{at})"),
+        _ if let Some(at) = find("Win") => format!("Scope::Window(a{at})"),
         (None, Some(at)) => format!("Scope::Handler(a{at})"),
         (None, None) => "Scope::Comm(abi::COMM_NULL)".into(),
     }

@@ -81,6 +81,9 @@ pub fn count(number: impl Into<i64>) -> Result<usize> {
 pub struct Address(pub *mut u8);
 
 impl Address {
+    /// For a buffer that stands only for a shape. No datatype reaches the first page from here.
+    pub const ANY: Self = Self(std::ptr::without_provenance_mut(1 << 62));
+
     #[inline]
     pub fn is_in_place(self) -> bool {
         self.0.addr() == abi::IN_PLACE

@@ -1,4 +1,4 @@
-//! The values that a program hangs on communicators and datatypes.
+//! The values that a program hangs on communicators, datatypes and windows.
 
 use crate::args::{Address, Callback};
 use crate::error::{Result, from_callback};

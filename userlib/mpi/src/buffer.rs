@@ -96,6 +96,16 @@ impl Buffer {
         self.bytes / self.datatype.map.size().max(1)
     }
 
+    /// Makes plain bytes of an array of elements that [are padded](Type::is_padded).
+    #[inline]
+    pub fn include_padding(&mut self) -> Result {
+        if self.datatype.is_padded()? {
+            let bytes = self.count().saturating_mul(self.datatype.map.extent() as usize);
+            *self = Self::new(Address(self.origin), bytes, lookup(abi::BYTE)?)?;
+        }
+        Ok(())
+    }
+
     #[cold]
     fn explain(origin: *mut u8, count: usize, fits: bool, is_committed: bool) -> Result<Self> {
         ensure!(is_committed, ERR_TYPE, "the datatype has not been committed");

@@ -54,7 +54,11 @@ pub struct Communicator {
 /// A context that this process has never received in, with the next one free too.
 pub fn new_context() -> Result<u32> {
     let context = mpi().contexts_used.get();
-    ensure!(context < u32::MAX - 2, ERR_OTHER, "this process has made 2^31 communicators");
+    ensure!(
+        context < Context::FIRST_RESERVED.0,
+        ERR_OTHER,
+        "this process has made 2^31 communicators and windows"
+    );
     mpi().contexts_used.set(context + 2);
     Ok(context)
 }
@@ -184,6 +188,6 @@ impl Communicator {
     }
 
     pub fn call_handler(&self, code: c_int, report: &str) {
-        self.handler().invoke(self.handle.get(), code, report);
+        self.handler().invoke(self.handle.get().0, code, report);
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::abi;
 use crate::communicator::Communicator;
+use crate::window::Window;
 use std::ffi::c_int;
 use std::fmt;
 use std::rc::Rc;
@@ -35,18 +36,32 @@ pub struct Details {
     pub cause: String,
     /// Whose handler hears of it, if the call names no communicator.
     pub comm: Option<Rc<Communicator>>,
+    /// Likewise, and before that one's.
+    pub window: Option<Rc<Window>>,
 }
 
 impl Failure {
     #[cold]
     #[inline(never)]
     pub fn new(code: c_int, cause: fmt::Arguments<'_>) -> Self {
-        Self(Box::new(Details { code, cause: cause.to_string(), comm: None }))
+        Self(Box::new(Details { code, cause: cause.to_string(), comm: None, window: None }))
     }
 
     #[cold]
     pub fn on(mut self, comm: Option<&Rc<Communicator>>) -> Self {
         self.0.comm = comm.cloned();
+        self
+    }
+
+    #[cold]
+    pub fn on_window(mut self, window: &Rc<Window>) -> Self {
+        self.0.window = Some(window.clone());
+        self
+    }
+
+    #[cold]
+    pub fn in_class(mut self, class: c_int) -> Self {
+        self.0.code = class;
         self
     }
 }
@@ -63,6 +78,7 @@ impl From<unisono::Error> for Failure {
     #[cold]
     fn from(error: unisono::Error) -> Self {
         use unisono::Error;
+        use unisono::segment::Fault;
         let class = match &error {
             Error::TooLong { message, capacity } => {
                 let (source, bytes) = (message.source, message.bytes);
@@ -76,6 +92,13 @@ impl From<unisono::Error> for Failure {
             | Error::Incomplete(_)
             | Error::NoMajority { .. } => abi::ERR_PROC_ABORTED,
             Error::Disagreement(_) => abi::ERR_NOT_SAME,
+            Error::Segment(fault) => match **fault {
+                Fault::OutOfRange { .. } => abi::ERR_RMA_RANGE,
+                Fault::Attachment(_) => abi::ERR_RMA_ATTACH,
+                Fault::NotMade(_) => abi::ERR_NO_MEM,
+                Fault::BadUpdate => abi::ERR_OP,
+                _ => abi::ERR_OTHER,
+            },
             Error::BadCall(_) => abi::ERR_ARG,
             Error::Io(error) if error.kind() == std::io::ErrorKind::OutOfMemory => abi::ERR_NO_MEM,
             _ => abi::ERR_OTHER,

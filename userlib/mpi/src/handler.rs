@@ -11,18 +11,20 @@ use std::ffi::c_int;
 use std::io::Write;
 use std::rc::Rc;
 
-pub type Function = unsafe extern "C" fn(*mut abi::Comm, *mut c_int, ...);
+/// Its first argument leads to the handle of a communicator or a window.
+pub type Function = unsafe extern "C" fn(*mut usize, *mut c_int, ...);
 
 /// What a call says about whose handler hears of its errors.
 #[derive(Clone, Copy)]
 pub enum Scope {
     Comm(abi::Comm),
+    Window(abi::Win),
     Handler(abi::Errhandler),
 }
 
 struct Custom {
     function: Function,
-    /// Each communicator that has it, and each time that the program was given the handle.
+    /// Each object that has it, and each time that the program was given the handle.
     holders: usize,
 }
 
@@ -66,11 +68,11 @@ impl Handler {
         Ok(())
     }
 
-    pub fn invoke(&self, mut comm: abi::Comm, mut code: c_int, report: &str) {
+    pub fn invoke(&self, mut owner: usize, mut code: c_int, report: &str) {
         let function = HANDLERS.lock().find(self.0).map(|it| it.function);
         match function {
             // SAFETY: the program gave it as a handler.
-            Some(function) => threads::outside(|| unsafe { function(&mut comm, &mut code) }),
+            Some(function) => threads::outside(|| unsafe { function(&mut owner, &mut code) }),
             None if self.0 == crate::dialect::errors_return() => {}
             None => {
                 complain(report);
@@ -137,19 +139,26 @@ fn default_comm() -> Option<Rc<Communicator>> {
 
 /// Passes a failure of the function `name` to its handler, and returns its code.
 pub fn raise(name: &str, scope: Scope, Failure(details): Failure) -> c_int {
-    let error::Details { code, cause, comm } = *details;
+    let error::Details { code, cause, comm, window } = *details;
     let words = error::describe(code).unwrap_or("an error of the program's own");
     let report = format!("{name}: {cause} ({words})");
     CODES.lock().latest.insert(code, format!("{name}: {cause}"));
     let named = match scope {
         Scope::Comm(handle) => handle,
+        Scope::Window(_) => abi::COMM_NULL,
         Scope::Handler(handle) => match Handler::hold(handle) {
-            Ok(handler) => return (handler.invoke(abi::COMM_NULL, code, &report), code).1,
+            Ok(handler) => return (handler.invoke(abi::COMM_NULL.0, code, &report), code).1,
             Err(_) => abi::COMM_NULL,
         },
     };
     if !entry::is_running() {
         abort(code, &report);
+    }
+    let named_window =
+        || if let Scope::Window(handle) = scope { lookup(handle).ok() } else { None };
+    if let Some(window) = window.or_else(named_window) {
+        window.call_handler(code, &report);
+        return code;
     }
     let comm = comm.or_else(|| lookup(named).ok()).or_else(default_comm);
     comm.expect("the predefined communicators exist").call_handler(code, &report);

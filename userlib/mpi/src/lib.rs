@@ -25,6 +25,7 @@ mod request;
 mod state;
 mod threads;
 mod topology;
+mod window;
 mod work;
 
 #[allow(non_snake_case, unused, clippy::all, clippy::undocumented_unsafe_blocks)]

@@ -13,6 +13,7 @@ use crate::handles::Table;
 use crate::members::Members;
 use crate::request::Request;
 use crate::threads::{self, Followers};
+use crate::window::{self, Window};
 use foldhash::HashMap;
 use std::cell::{Cell, RefCell, UnsafeCell};
 use std::mem::MaybeUninit;
@@ -28,6 +29,7 @@ pub struct Mpi {
     pub types: Objects<abi::Datatype, Rc<Type>>,
     pub groups: Objects<abi::Group, Rc<Members>>,
     pub operators: Objects<abi::Op, Custom>,
+    pub windows: Objects<abi::Win, Rc<Window>>,
     pub requests: Objects<abi::Request, Request>,
     pub messages: Objects<abi::Message, (Matched, Rc<Communicator>)>,
     pub keys: Objects<abi::Keyval, Rc<Key>>,
@@ -80,6 +82,7 @@ pub fn start(is_threaded: bool) -> Result {
     if is_threaded {
         threads::allow(endpoint.raw().knocker()?);
     }
+    endpoint.adapt_segments(window::update::kernel_of, is_threaded.then_some(threads::wait));
     // SAFETY: no other call is admitted yet.
     unsafe {
         (*ENDPOINT.0.get()).write(endpoint);
@@ -105,6 +108,7 @@ pub fn take_endpoint() -> Option<Endpoint> {
 conversions! {
     [abi::Comm => Rc<Communicator>] |raw| mpi().comms.borrow().get(raw).cloned();
     [abi::Datatype => Rc<Type>] |raw| mpi().types.borrow().get(raw).cloned();
+    [abi::Win => Rc<Window>] |raw| mpi().windows.borrow().get(raw).cloned();
     [abi::Group => Rc<Members>] |raw| mpi().groups.borrow().get(raw).cloned();
 }
 

@@ -2,6 +2,7 @@
 
 use crate::args::{Address, StatusOut};
 use crate::buffered::SendBuffer;
+use crate::calls::Access;
 use crate::communicator::Communicator;
 use crate::datatype::Type;
 use crate::error::{Result, from_callback};
@@ -23,6 +24,7 @@ pub enum Work {
     Send(Transfer, #[expect(dead_code)] Keep),
     Receive(Transfer, Keep),
     Group(Box<Pending<'static>>),
+    Access(Box<Access>),
     /// It has ended, with this status and result.
     Ended(Box<(abi::Status, Result)>),
     Compound(Box<Compound>),
@@ -110,6 +112,7 @@ impl Work {
             Self::Done | Self::Ended(_) => true,
             Self::Send(transfer, _) | Self::Receive(transfer, _) => watch.is_done(transfer),
             Self::Group(pending) => watch.has_ended(pending),
+            Self::Access(access) => watch.has_passed(access.ticket),
             Self::Compound(compound) => compound.parts.iter().all(|part| part.is_done(watch)),
             Self::Flush(buffer, count) => buffer.has_sent(*count, watch),
             Self::General(general) => general.is_complete.get(),
@@ -160,6 +163,7 @@ impl Work {
             Self::Done => Ok(()),
             Self::Send(..) | Self::Receive(..) => self.conclude(comm, out),
             Self::Group(pending) => Ok(pending.wait()?),
+            Self::Access(access) => access.conclude(),
             Self::Ended(ending) => {
                 out.set(|| ending.0);
                 ending.1

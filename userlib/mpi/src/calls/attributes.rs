@@ -1,9 +1,10 @@
-//! Attributes of communicators and datatypes.
+//! Attributes of communicators, datatypes and windows.
 
 use super::errors::LAST_USED_CODE;
 use super::prelude::*;
 use crate::args::Callback;
 use crate::attributes::Key;
+use crate::window::Window;
 use std::sync::OnceLock;
 
 fn create_key<H: Handle>(
@@ -42,6 +43,19 @@ fn predefined(key: c_int) -> Option<Option<*const c_int>> {
     })
 }
 
+/// The same for a window, whose base is given itself, and not through a pointer.
+fn predefined_of_window(window: &Window, key: c_int) -> Option<Option<*const c_int>> {
+    let facts = &window.facts;
+    Some(Some(match key {
+        abi::WIN_BASE => facts.base.0.cast(),
+        abi::WIN_SIZE => (&raw const facts.size).cast(),
+        abi::WIN_DISP_UNIT => &facts.unit,
+        abi::WIN_CREATE_FLAVOR => &facts.flavor,
+        abi::WIN_MODEL => &abi::WIN_UNIFIED,
+        _ => return None,
+    }))
+}
+
 macro_rules! attributes_of {
     ($handle:ty, $object:ty, $predefined:expr; $create:ident, $free:ident, $set:ident, $get:ident, $delete:ident) => {
         pub fn $create(
@@ -67,8 +81,8 @@ macro_rules! attributes_of {
             out: Out<'_, Address>,
             flag: Flag<'_>,
         ) -> Result {
-            let predefined: fn(c_int) -> Option<Option<*const c_int>> = $predefined;
-            let value = match predefined(key) {
+            let predefined: fn(&$object, c_int) -> Option<Option<*const c_int>> = $predefined;
+            let value = match predefined(&owner, key) {
                 Some(value) => value.map(|number| Address(number.cast_mut().cast())),
                 None => owner.attributes.get(&Key::find::<$handle>(key)?),
             };
@@ -82,7 +96,9 @@ macro_rules! attributes_of {
     };
 }
 
-attributes_of!(abi::Comm, Communicator, predefined;
+attributes_of!(abi::Comm, Communicator, |_, key| predefined(key);
     comm_create_keyval, comm_free_keyval, comm_set_attr, comm_get_attr, comm_delete_attr);
-attributes_of!(abi::Datatype, Type, |_| None;
+attributes_of!(abi::Datatype, Type, |_, _| None;
     type_create_keyval, type_free_keyval, type_set_attr, type_get_attr, type_delete_attr);
+attributes_of!(abi::Win, Window, predefined_of_window;
+    win_create_keyval, win_free_keyval, win_set_attr, win_get_attr, win_delete_attr);

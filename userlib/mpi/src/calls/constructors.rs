@@ -172,7 +172,15 @@ pub fn comm_split_type(
     out: CommOut<'_>,
 ) -> Result {
     let hints = Info::of_hints(info)?;
-    let host_of = |member: usize| old.group.host_of(member as u32);
+    // A rank that reaches its neighbour by a network driver shares no window with it.
+    let is_apart = old.group.members().iter().zip(0..).any(|(&rank, member)| {
+        old.group.host_of(member) == old.group.host_of(old.group.rank())
+            && mpi().endpoint().driver(rank).is_ok_and(|driver| driver != unisono::Driver::Shm)
+    });
+    let host_of = |member: usize| match is_apart {
+        true => Some(member as u32),
+        false => old.group.host_of(member as u32),
+    };
     let own_host = host_of(old.group.rank().index());
     let is_by_host = match kind {
         abi::COMM_TYPE_SHARED => true,

@@ -146,15 +146,20 @@ pub fn pcontrol(_level: c_int) -> Result {
     Ok(())
 }
 
-pub fn alloc_mem(size: isize, hints: Info, address: Out<'_, Address>) -> Result {
-    ensure!(size >= 0, ERR_SIZE, "the size {size} is negative");
-    let alignment = match hints.get("mpi_minimum_memory_alignment").map(String::from_utf8_lossy) {
+/// The alignment that `hints` ask of new memory.
+pub fn alignment_of(hints: &Info) -> Result<usize> {
+    Ok(match hints.get("mpi_minimum_memory_alignment").map(String::from_utf8_lossy) {
         None => 1,
         Some(text) => match text.parse::<usize>() {
             Ok(alignment) if alignment.is_power_of_two() => alignment,
             _ => fail!(ERR_INFO_VALUE, "the alignment {text:?} is no power of two"),
         },
-    };
+    })
+}
+
+pub fn alloc_mem(size: isize, hints: Info, address: Out<'_, Address>) -> Result {
+    ensure!(size >= 0, ERR_SIZE, "the size {size} is negative");
+    let alignment = alignment_of(&hints)?;
     let mut buffer = match mpi().endpoint().alloc::<u8>(size as usize + (alignment - 1)) {
         Ok(buffer) => buffer,
         Err(error) => fail!(ERR_NO_MEM, "cannot allocate {size} bytes: {error}"),

@@ -103,9 +103,26 @@ pub fn comm_get_errhandler(comm: Comm, out: Out<'_, abi::Errhandler>) -> Result 
     give(out, comm.handler().into_handle())
 }
 
-pub fn comm_call_errhandler(comm: Comm, code: c_int) -> Result {
+fn report_of(code: c_int) -> String {
     let text = CODES.lock().text_of(code).unwrap_or_default();
-    let text = String::from_utf8_lossy(&text);
-    comm.call_handler(code, &format!("the program raised the error {code} ({text})"));
+    format!("the program raised the error {code} ({})", String::from_utf8_lossy(&text))
+}
+
+pub fn comm_call_errhandler(comm: Comm, code: c_int) -> Result {
+    comm.call_handler(code, &report_of(code));
+    Ok(())
+}
+
+pub fn win_set_errhandler(window: Win, handle: abi::Errhandler) -> Result {
+    window.handler.replace(Handler::hold(handle)?);
+    Ok(())
+}
+
+pub fn win_get_errhandler(window: Win, out: Out<'_, abi::Errhandler>) -> Result {
+    give(out, window.handler.borrow().clone().into_handle())
+}
+
+pub fn win_call_errhandler(window: Win, code: c_int) -> Result {
+    window.call_handler(code, &report_of(code));
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! The functions of `table/supported.txt`, in lower case.
 
+mod accesses;
 mod arrays;
 mod attributes;
 mod collectives;
@@ -7,6 +8,7 @@ mod communicators;
 mod completion;
 mod constructors;
 mod environment;
+mod epochs;
 mod errors;
 mod extensions;
 mod groups;
@@ -20,11 +22,13 @@ mod status;
 mod topology;
 mod type_constructors;
 mod types;
+mod windows;
 
 pub use self::{
-    arrays::*, attributes::*, collectives::*, communicators::*, completion::*, constructors::*,
-    environment::*, errors::*, extensions::*, groups::*, info::*, pack::*, quick::*, receive::*,
-    reductions::*, send::*, status::*, topology::*, type_constructors::*, types::*,
+    accesses::*, arrays::*, attributes::*, collectives::*, communicators::*, completion::*,
+    constructors::*, environment::*, epochs::*, errors::*, extensions::*, groups::*, info::*,
+    pack::*, quick::*, receive::*, reductions::*, send::*, status::*, topology::*,
+    type_constructors::*, types::*, windows::*,
 };
 
 /// What nearly every function here needs.
@@ -43,6 +47,7 @@ mod prelude {
     pub use std::rc::Rc;
 
     pub type Comm = Rc<Communicator>;
+    pub type Win = Rc<crate::window::Window>;
     pub type Flag<'a> = Out<'a, c_int>;
 
     /// Stores a call's one result.

@@ -1,6 +1,7 @@
 //! The commonest calls in their commonest case, which counts no references and builds nothing.
 //! Anything else, and every error, is left to the general function.
 
+use super::Remote;
 use super::prelude::*;
 use crate::args::FIRST_ADDRESS;
 use crate::buffer::Unchecked;
@@ -8,8 +9,12 @@ use crate::collective::operator::{builtin, module_element};
 use crate::collective::{Form, run};
 use crate::request::{DONE, Request};
 use crate::threads;
+use crate::window::Hold;
+use crate::window::update::rule_of;
 use unisono::group::{Call, Operator};
 use unisono::raw::Memory;
+use unisono::segment::Segment;
+use unisono::segment::raw::{Span, Ticket};
 use unisono::{Error, Filter, Label, Source};
 
 /// Shows `read` the object behind a handle, if there is one.
@@ -165,4 +170,82 @@ pub fn quick_barrier(comm: Comm, form: Form<'_>) -> Result {
         Form::Blocking => run(&comm.group, Call::barrier()),
         _ => generally(move || super::barrier(comm, form)),
     }
+}
+
+/// Starts an access of plain items that are alike on both sides, if the epoch is open and all is well.
+#[inline(always)]
+fn try_access(
+    origin: Unchecked,
+    remote: Remote,
+    window: abi::Win,
+    writes_origin: bool,
+    start: impl FnOnce(&Segment<'static>, usize, usize, Span) -> unisono::Result<Option<Ticket>>,
+) -> Option<Result> {
+    let is_alike = (origin.count, origin.datatype) == (remote.count, remote.datatype);
+    let bytes = plain(origin).filter(|_| is_alike)?;
+    let windows = mpi().windows.borrow();
+    let window = windows.find(window)?;
+    let target = window.open_target(remote.rank)?;
+    let offset = target.locate(remote.displacement, 0..bytes.len() as isize)?;
+    let started = start(window.segment(target), offset, bytes.len(), Span::at(bytes.as_mut_ptr()));
+    Some(
+        started
+            .map(|it| it.map_or((), |ticket| target.note(ticket, writes_origin)))
+            .map_err(Into::into),
+    )
+}
+
+#[inline(always)]
+pub fn quick_put(origin: Unchecked, remote: Remote, window: abi::Win) -> Result {
+    // SAFETY: the program leaves its buffer alone until a flush.
+    try_access(origin, remote, window, false, |it, at, len, from| unsafe {
+        it.start_put(at, len, from)
+    })
+    .unwrap_or_else(|| generally(move || super::put(origin, remote, lookup(window)?)))
+}
+
+#[inline(always)]
+pub fn quick_get(origin: Unchecked, remote: Remote, window: abi::Win) -> Result {
+    // SAFETY: the program leaves its buffer alone until a flush.
+    try_access(origin, remote, window, true, |it, at, len, into| unsafe {
+        it.start_get(at, len, into)
+    })
+    .unwrap_or_else(|| generally(move || super::get(origin, remote, lookup(window)?)))
+}
+
+#[inline(always)]
+pub fn quick_fetch_and_op(
+    origin: Address,
+    result: Address,
+    datatype: abi::Datatype,
+    rank: c_int,
+    displacement: i64,
+    op: abi::Op,
+    window: abi::Win,
+) -> Result {
+    let one = |address| Unchecked { address, count: 1, datatype };
+    let remote = Remote { rank, displacement, count: 1, datatype };
+    let try_fetch = || {
+        let rule = peek!(types[datatype], |it| rule_of(op, it.map.unit?).ok())?;
+        let operands = Span::at(plain(one(origin))?.as_ptr());
+        // SAFETY: the program leaves its buffers alone until a flush.
+        try_access(one(result), remote, window, true, |it, at, len, old| unsafe {
+            it.start_update(at, len, rule, operands, old)
+        })
+    };
+    try_fetch().unwrap_or_else(|| {
+        generally(move || {
+            super::get_accumulate(one(origin), one(result), remote, op, lookup(window)?)
+        })
+    })
+}
+
+#[inline(always)]
+pub fn quick_win_flush(rank: c_int, window: abi::Win) -> Result {
+    let is_flushed = |window: &Win| {
+        let target = window.targets.get(rank as usize).filter(|_| rank as usize != window.rank)?;
+        (matches!(target.hold.get(), Hold::Passive(_)) && window.try_flush(target)).then_some(())
+    };
+    peek!(windows[window], is_flushed)
+        .map_or_else(|| generally(move || super::win_flush(rank, lookup(window)?)), Ok)
 }

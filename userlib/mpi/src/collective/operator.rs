@@ -11,16 +11,15 @@ use crate::{abi, handler};
 use std::ffi::c_int;
 use std::rc::Rc;
 use unisono::group::{Element, Op, Operator};
+use unisono::segment::raw::Kernel;
 
 /// A program's function gets about so many bytes at a time, if they must be unpacked for it.
 const BATCH_BYTES: usize = 32 << 10;
 /// No C type needs more.
 const ALIGNMENT: usize = 16;
 
-type Kernel = unsafe extern "C" fn(left: *const u8, right: *mut u8, bytes: usize);
-
 unsafe extern "C" {
-    safe fn unisono_mpi_kernel(op: abi::Op, datatype: abi::Datatype) -> Option<Kernel>;
+    pub safe fn unisono_mpi_kernel(op: abi::Op, datatype: abi::Datatype) -> Option<Kernel>;
 }
 
 #[derive(Clone, Copy)]
@@ -142,18 +141,11 @@ impl Reduction {
             );
             return Self::new(abi::BOR, lookup(abi::BYTE)?).map(|empty| Self { datatype, ..empty });
         };
-        let element = &lookup::<_, Type>(unit.handle)?.map;
-        let is_padded = element.size() as isize != element.extent();
-        let is_array = || {
-            Ok(element.contiguous(datatype.map.size() / element.size())?.layout
-                == datatype.map.layout)
-        };
-        let is_usable: Result<bool> = if is_padded { is_array() } else { Ok(true) };
-        ensure!(is_usable?, ERR_OP, "MPI_{} can be reduced only in plain arrays", unit.name);
+        let is_padded = datatype.is_padded()?;
         let operator = match (module_element(op, unit), unisono_mpi_kernel(handle, unit.handle)) {
             (Some(element), _) => Operator::on_bytes(op, element),
             (None, Some(kernel)) => {
-                Operator::custom_on_bytes(element.extent() as usize, move |left, right| {
+                Operator::custom_on_bytes(unit.extent(), move |left, right| {
                     // SAFETY: both have that length, in whole elements.
                     unsafe { kernel(left.as_ptr(), right.as_mut_ptr(), left.len()) }
                 })

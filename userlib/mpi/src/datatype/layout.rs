@@ -244,6 +244,42 @@ impl Layout {
         (matches!(form, Form::Run) && (self.extent == *size as isize || len <= *size))
             .then_some(*offset)
     }
+
+    /// Shows `visit` the offset and length of each run of a message of `len` bytes, in order.
+    #[inline]
+    pub fn try_for_each_run<E>(&self, len: usize, visit: &mut Visitor<'_, E>) -> Result<(), E> {
+        match self.run_of(len) {
+            Some(offset) => visit(offset, len),
+            None => self.piece.visit_copies(0, self.extent, len, visit),
+        }
+    }
+}
+
+type Visitor<'a, E> = dyn FnMut(isize, usize) -> Result<(), E> + 'a;
+
+impl Piece {
+    /// Visits the runs in the first `len` bytes of copies of it, which are `stride` apart from `origin`.
+    fn visit_copies<E>(
+        &self,
+        origin: isize,
+        stride: isize,
+        len: usize,
+        visit: &mut Visitor<'_, E>,
+    ) -> Result<(), E> {
+        (0..len.div_ceil(self.size)).try_for_each(|index| {
+            let at =
+                origin.wrapping_add(stride.wrapping_mul(index as isize)).wrapping_add(self.offset);
+            let len = self.size.min(len - index * self.size);
+            match &self.form {
+                Form::Run => visit(at, len),
+                Form::Repeat(stride, item) => item.visit_copies(at, *stride, len, visit),
+                Form::List(entries) => (entries.iter().take_while(|(before, _)| *before < len))
+                    .try_for_each(|(before, it)| {
+                        it.visit_copies(at, 0, it.size.min(len - before), visit)
+                    }),
+            }
+        })
+    }
 }
 
 impl unisono::raw::Layout for Layout {
@@ -315,6 +351,14 @@ mod tests {
                 layout.scatter(unpacked.as_mut_ptr().offset(MIDDLE), skip, &expected);
             }
             assert!(packed == expected && unpacked == restored, "{layout:?} from {skip}");
+
+            let (len, mut visited) = (skip + places.len(), Vec::new());
+            let mut visit = |at: isize, len: usize| {
+                visited.extend(((MIDDLE + at) as usize..).take(len));
+                Ok::<(), ()>(())
+            };
+            assert!(len == 0 || layout.try_for_each_run(len, &mut visit).is_ok());
+            assert_eq!(visited[skip..], *places, "{layout:?}");
         }
     }
 

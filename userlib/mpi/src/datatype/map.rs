@@ -89,6 +89,14 @@ impl Map {
             .with_bounds(stretch(&self.bounds(), less, more)?)
     }
 
+    /// The span of the data of `count` items, of which there are some, unless it overflows.
+    #[inline]
+    pub fn span_of(&self, count: usize) -> Option<Range<isize>> {
+        let last = isize::try_from(count - 1).ok()?.checked_mul(self.extent())?;
+        let Range { start, end } = self.true_bounds;
+        Some(start.checked_add(last.min(0))?..end.checked_add(last.max(0))?)
+    }
+
     /// `count` copies, an extent apart.
     pub fn contiguous(&self, count: usize) -> Result<Self> {
         self.repeated(count, self.extent())

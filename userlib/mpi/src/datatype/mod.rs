@@ -12,7 +12,7 @@ use crate::abi;
 use crate::attributes::Attributes;
 use crate::error::Result;
 use crate::handles::Table;
-use crate::state::mpi;
+use crate::state::{lookup, mpi};
 use predefined::Kind;
 use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
@@ -62,6 +62,21 @@ impl Type {
         self.plain_size
             .set(self.map.size().try_into().ok().filter(|_| is_plain).and_then(NonZeroU16::new));
         self.is_committed.set(true);
+    }
+
+    /// Whether its elements are C structs with padding. An operator takes those with their padding,
+    /// so it fails unless they form a plain array.
+    #[inline]
+    pub fn is_padded(&self) -> Result<bool> {
+        let Some(unit) = self.map.unit.filter(|unit| matches!(unit.kind, Kind::Pair(..))) else {
+            return Ok(false);
+        };
+        let element = &lookup::<_, Self>(unit.handle)?.map;
+        let is_padded = element.size() != unit.extent();
+        let array = element.contiguous(self.map.size() / element.size())?;
+        let is_usable = !is_padded || array.layout == self.map.layout;
+        ensure!(is_usable, ERR_OP, "MPI_{} can be reduced only in plain arrays", unit.name);
+        Ok(is_padded)
     }
 
     /// Whether it lasts until the end, and the program must not free it.

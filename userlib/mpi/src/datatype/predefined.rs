@@ -42,6 +42,16 @@ impl Predefined {
         if let Kind::Float(parts) | Kind::LongDouble(parts) = self.kind { parts } else { 1 }
     }
 
+    /// The distance between two elements of an array.
+    #[inline]
+    pub fn extent(&self) -> usize {
+        let size_of = |half| Self::find(half).map_or(0, |half| half.size);
+        match self.kind {
+            Kind::Pair(value, index) => 2 * size_of(value).max(size_of(index)),
+            _ => self.size,
+        }
+    }
+
     pub fn alignment(&self) -> usize {
         self.size / self.parts()
     }

@@ -2,10 +2,8 @@
 
 use crate::*;
 
-const EXCLUDED_MODULES: &str =
-    "test_(rma|win|file|io|spawn|dynproc|session|p2p_buf_part|util_sync)";
-const EXCLUDED_TESTS: [&str; 6] = [
-    "TestMessageRMA.",
+const EXCLUDED_MODULES: &str = "test_(file|io|spawn|dynproc|session|p2p_buf_part)";
+const EXCLUDED_TESTS: [&str; 5] = [
     "testIAgree",
     "TestErrhandlerFile.",
     "testSafeFreeCreated",
@@ -15,6 +13,9 @@ const EXCLUDED_TESTS: [&str; 6] = [
 
 /// These use no other rank, and are slow.
 const LOCAL_MODULES: &str = "test_(datatype|pack|doc|package|toplevel|util_dtlib|util_pool)";
+
+/// These loop over all ranks on every rank, and are slow.
+const ACCESS_MODULES: &str = "test_rma";
 
 /// Builds mpi4py with our `mpicc`, unless that was done. Returns where it is.
 fn package(references: &Path) -> &'static Path {
@@ -50,6 +51,9 @@ fn passes(ranks: usize, driver: &str) {
     if (ranks, driver) != (1, "shm") && !is_thorough() {
         // NumPy's arrays repeat each test several times over, with the same calls of the library.
         job.args(["-e", LOCAL_MODULES, "--no-numpy"]);
+    }
+    if ranks != 2 && !is_thorough() {
+        job.args(["-e", ACCESS_MODULES]);
     }
     let output = job.output().unwrap();
     let report = lossy(&output.stderr);

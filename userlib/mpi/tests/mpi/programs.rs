@@ -41,6 +41,22 @@ fn group_messages_and_the_corners_of_collectives_work() {
 }
 
 #[test]
+fn windows_of_every_flavour_take_every_access_in_every_epoch() {
+    passes_everywhere("windows");
+}
+
+#[test]
+fn a_rank_that_dies_with_a_windows_lock_fails_those_who_wait_for_it() {
+    let program = build("windows");
+    for lock in ["exclusive", "shared"] {
+        for driver in ["shm", "udp"] {
+            let mut job = mpiexec(&format!("-n 3 --driver {driver}"));
+            assert_eq!(lines_of(job.arg(&program).arg(lock)), ["passed"; 2]);
+        }
+    }
+}
+
+#[test]
 fn counts_may_exceed_an_int() {
     assert_eq!(lines_of(mpiexec("-n 2").arg(build("large"))), ["passed"; 2]);
 }
@@ -51,7 +67,7 @@ fn a_job_that_ends_badly_says_why() {
     for (way, status, complaint) in [
         ("abort", 42, "rank 2: MPI_Abort was called with the code 42"),
         ("fatal", 6, "rank 2: MPI_Send: there is no rank 99 among 3 (MPI_ERR_RANK"),
-        ("window", 55, "MPI_Win_fence: Unisono lacks this part of MPI (One-sided"),
+        ("port", 55, "MPI_Close_port: Unisono lacks this part of MPI (Dynamic"),
         ("kill", 137, "rank 2 was ended by signal 9"),
         ("exit", 58, "MPI_Recv: rank 2 is gone"),
         ("operator", 9, "MPI_Abort was called with the code 9"),

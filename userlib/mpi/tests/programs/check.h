@@ -16,7 +16,7 @@
         }                                                                               \
     } while (0)
 
-#define FAILS(class, call) CHECK(class_of(call) == class)
+#define FAILS(class, call) CHECK(class_of(call) == (class))
 
 static int me, ranks, next, previous;
 

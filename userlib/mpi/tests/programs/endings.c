@@ -27,7 +27,7 @@ int main(int argc, char **argv) {
         if (!strcmp(way, "abort")) MPI_Abort(WORLD, 42);
         if (!strcmp(way, "fatal")) MPI_Send(&number, 1, MPI_INT, 99, 0, WORLD);
         if (!strcmp(way, "kill")) raise(SIGKILL);
-        if (!strcmp(way, "window")) MPI_Win_fence(0, MPI_WIN_NULL);
+        if (!strcmp(way, "port")) MPI_Close_port("none");
         _Exit(0);
     }
     FAILS(MPI_ERR_PROC_ABORTED, MPI_Recv(&number, 1, MPI_INT, ranks - 1, 0, WORLD, IGNORE));

@@ -54,7 +54,6 @@ static void bad_objects(void) {
     MPI_Comm comm = WORLD;
     MPI_Datatype type = MPI_INT;
     MPI_Group group;
-    MPI_Win window;
     MPI_File file;
     int twice[2] = {0, 0}, lens[2] = {2, 0}, too_many = ranks + 1;
     MPI_Comm_group(WORLD, &group);
@@ -69,7 +68,7 @@ static void bad_objects(void) {
     FAILS(MPI_ERR_DIMS, MPI_Dims_create(7, 2, lens));
     FAILS(MPI_ERR_ARG, MPI_Cart_create(WORLD, 1, &too_many, twice, 0, &comm));
     FAILS(MPI_ERR_KEYVAL, MPI_Comm_set_attr(WORLD, MPI_TAG_UB, NULL));
-    FAILS(MPI_ERR_UNSUPPORTED_OPERATION, MPI_Win_create_dynamic(MPI_INFO_NULL, WORLD, &window));
+    FAILS(MPI_ERR_UNSUPPORTED_OPERATION, MPI_Close_port("none"));
     FAILS(MPI_ERR_UNSUPPORTED_OPERATION, MPI_File_open(WORLD, "none", MPI_MODE_RDONLY, MPI_INFO_NULL, &file));
 }
 

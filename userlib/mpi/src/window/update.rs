@@ -1,0 +1,35 @@
+//! From an `MPI_Op` and a datatype to a segment's update.
+
+use crate::abi;
+use crate::collective::operator::{builtin, module_element, unisono_mpi_kernel};
+use crate::datatype::predefined::Predefined;
+use crate::error::Result;
+use unisono::segment::raw::{Kernel, Rule, Update};
+
+/// A foreign update's number is its operator's handle above its datatype's.
+const HANDLE_BITS: u32 = 12;
+
+#[inline]
+pub fn rule_of(op: abi::Op, unit: &Predefined) -> Result<Rule> {
+    let update = match (op, builtin(op)) {
+        (abi::REPLACE, _) => Update::Replace,
+        (abi::NO_OP, _) => Update::Read,
+        (_, Some(op)) if let Some(element) = module_element(op, unit) => {
+            Update::Overlay(op, element)
+        }
+        (_, Some(_)) if unisono_mpi_kernel(op, unit.handle).is_some() => {
+            Update::Foreign((op.0 << HANDLE_BITS | unit.handle.0) as u32)
+        }
+        (_, Some(_)) => fail!(ERR_OP, "the operator {op:?} does not apply to MPI_{}", unit.name),
+        (_, None) => fail!(ERR_OP, "a window takes only the predefined operators"),
+    };
+    Ok(Rule { update, unit: unit.extent() as u8 })
+}
+
+/// The keeper thread calls it too, so it uses none of the library's state.
+pub fn kernel_of(number: u32, unit: usize) -> Option<Kernel> {
+    let (op, datatype) = (number >> HANDLE_BITS, number % (1 << HANDLE_BITS));
+    let datatype =
+        Predefined::find(abi::Datatype(datatype as usize)).filter(|it| it.extent() == unit)?;
+    unisono_mpi_kernel(abi::Op(op as usize), datatype.handle)
+}
