@@ -50,6 +50,8 @@ enum Command {
     Handover(Options),
     /// The cost of a match with SIZE receives posted
     Matching(Options),
+    /// Puts, gets and atomics on another rank's segment
+    Segments(Options),
     /// Group operations, on any number of ranks
     Groups {
         /// The kinds of work [default: all]
@@ -189,6 +191,11 @@ fn run(command: Command) -> Result<()> {
         }
         Command::Matching(options) => {
             (options.cases(&[Work::Matching], &[1, 100, 10_000]), options)
+        }
+        Command::Segments(options) => {
+            let mut cases = options.cases(&[Work::Put, Work::Get, Work::Puts], &[8, K, 64 * K, M]);
+            cases.push(Case { work: Work::FetchAdd, size: 8 });
+            (cases, options)
         }
         Command::Groups { work, options } => {
             (Case::of_groups(work, &options.size, &[8, 64 * K])?, options)

@@ -130,8 +130,9 @@ impl Output {
             }
         } else {
             let is_latency = chosen.keys().all(|case| case.work.is_round_trip());
-            let is_groups = chosen.keys().all(|case| case.work.is_groups());
-            let columns = if is_groups {
+            let are_operations =
+                chosen.keys().all(|case| case.work.is_groups() || case.work.is_one_sided());
+            let columns = if are_operations {
                 &["each"][..]
             } else if is_latency {
                 &["p50", "p99", "p99.9", "max"][..]
@@ -141,13 +142,13 @@ impl Output {
             let header = ["work", "size"]
                 .iter()
                 .chain(columns)
-                .chain((!is_groups).then_some(&"floor"))
+                .chain((!are_operations).then_some(&"floor"))
                 .map(ToString::to_string)
                 .collect();
             let rows = chosen.iter().map(|(&case, &(_, row, ours))| {
                 let median = ours.median();
                 let figures = match case.work {
-                    _ if is_groups => {
+                    _ if are_operations => {
                         return label(case).into_iter().chain([show_time(median)]).collect();
                     }
                     Work::First => vec![show_time(median), "".into(), "".into(), "".into()],
@@ -169,7 +170,7 @@ impl Output {
                     of(row, FLOOR).map(|floor| show_time(floor.median())).unwrap_or_default();
                 label(case).into_iter().chain(figures).chain([floor]).collect()
             });
-            let heading = match is_groups {
+            let heading = match are_operations {
                 true => format!("Operations back to back, over {driver}."),
                 false => format!(
                     "One way, over {driver}. The floor is the same work on the bare device."

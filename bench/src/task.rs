@@ -35,6 +35,14 @@ pub enum Work {
     Matching,
     /// A whole job that trades one message, from the command to its exit
     Startup,
+    /// A put into a segment or window, and a flush. This and the next two are whole round trips
+    Put,
+    /// A get from one
+    Get,
+    /// An atomic addition to a 64-bit number in one, which fetches that
+    FetchAdd,
+    /// Puts back to back, with one flush after the last
+    Puts,
     /// In MPI, half of a round trip of every other 8 bytes of a buffer
     Column,
     /// In MPI, half of a round trip of every other 256 bytes of a buffer
@@ -95,6 +103,10 @@ impl Work {
             || self.is_mpi_only() && self != Self::Threads
     }
 
+    pub fn is_one_sided(self) -> bool {
+        (Self::Put..=Self::Puts).contains(&self)
+    }
+
     pub fn is_mpi_only(self) -> bool {
         matches!(self, Self::Column | Self::Strided | Self::Locked | Self::Threads | Self::Python)
     }
@@ -139,6 +151,9 @@ impl Case {
             Work::Latency | Work::Locked | Work::Python => by_size(most),
             Work::Column | Work::Strided => (by_size(most) / 4).max(3),
             Work::Threads => 200,
+            Work::Put | Work::Get | Work::FetchAdd | Work::Puts if !is_networked => {
+                by_size(10 * most)
+            }
             Work::Stream => by_size(10 * most),
             Work::Window => by_size(10 * most).next_multiple_of(WINDOW),
             Work::Handover if is_networked => by_size(most),

@@ -13,8 +13,11 @@ const VARIANTS: [(&str, &str); 3] = [
     ("Unisono, udp", "--driver udp"),
     ("Unisono, tcp, seal off", "--driver tcp --seal off"),
 ];
-const SOURCES: [(&str, &str); 2] =
-    [("mpi.c", include_str!("mpi.c")), ("groups.c", include_str!("groups.c"))];
+const SOURCES: [(&str, &str); 3] = [
+    ("mpi.c", include_str!("mpi.c")),
+    ("groups.c", include_str!("groups.c")),
+    ("segments.c", include_str!("segments.c")),
+];
 /// What makes each peer give way when ranks or threads share a core.
 pub const YIELDING: [(&str, &str); 4] = [
     ("OMPI_MCA_mpi_yield_when_idle", "1"),
@@ -211,7 +214,7 @@ fn mpi(stage: &Stage, bin: &Path, index: usize, is_ours: bool) -> Result<Vec<Con
             way(
                 "Open MPI+UCX",
                 format!(
-                    "{common} ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=self,{ucx}"
+                    "{common} ucx --mca osc ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=self,{ucx}"
                 ),
                 Vec::new(),
             ),

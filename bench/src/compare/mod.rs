@@ -92,6 +92,8 @@ impl Options {
             (Work::Startup, _) => &[0],
             (Work::Column | Work::Strided, _) => &[K, 64 * K, M],
             (Work::Locked | Work::Python, _) => &[8],
+            (Work::Put | Work::Get, _) => &[8, K, 64 * K, M, 16 * M],
+            (Work::Puts | Work::FetchAdd, _) => &[8],
             (Work::Threads, _) => &[2, 4],
             (Work::Handover, false) => &[4 * K, 64 * M],
             (Work::Matching, false) => &[1, 10_000],
@@ -262,14 +264,17 @@ fn take_samples(contender: &Contender, tasks: &[&Task], is_networked: bool) -> R
             .iter()
             .filter(|task| {
                 task.case.work.is_round_trip()
-                    || matches!(task.case.work, Work::Barrier | Work::Allreduce)
+                    || matches!(
+                        task.case.work,
+                        Work::Barrier | Work::Allreduce | Work::Put | Work::Get
+                    )
             })
             .map(|task| task.count)
             .sum();
         let bytes: usize = tasks
             .iter()
             .filter(|task| {
-                !matches!(task.case.work, Work::Matching | Work::Beside)
+                !matches!(task.case.work, Work::Matching | Work::Beside | Work::Get)
                     && !task.case.work.is_groups()
             })
             .map(|task| task.count * task.case.size)

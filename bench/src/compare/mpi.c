@@ -268,6 +268,7 @@ static float threads(size_t number, size_t count) {
 static int is(const struct task *task, const char *work) { return strcmp(task->work, work) == 0; }
 
 #include "groups.c"
+#include "segments.c"
 
 static void measure(struct task *task) {
     size_t size = task->size, count = task->count, step = count < WINDOW ? count : WINDOW;
@@ -289,6 +290,8 @@ static void measure(struct task *task) {
         beside_bulk(size, count, task->times);
     } else if (is(task, "matching")) {
         if (rank == 0) task->times[0] = matching(size ? size : 1, count);
+    } else if (window_work(task) >= 0) {
+        task->times[0] = on_window(window_work(task), size, count);
     } else if (group_work(task) >= 0) {
         group_rounds(group_work(task), size, count / 4 + 1);
         task->times[0] = group_rounds(group_work(task), size, count);

@@ -45,7 +45,11 @@ pub fn with_jobs_apart(
     let mut threads = doing(|work| work == Work::Threads);
     threads.environment.extend(YIELDING.map(|(name, value)| (name, value.into())));
     let mut all = vec![
-        doing(|work| !matches!(work, Work::Handover | Work::Locked | Work::Threads | Work::Python)),
+        doing(|work| {
+            !matches!(work, Work::Handover | Work::Locked | Work::Threads | Work::Python)
+                && !work.is_one_sided()
+        }),
+        doing(Work::is_one_sided),
         doing(|work| work == Work::Locked),
         threads,
     ];

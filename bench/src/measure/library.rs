@@ -206,6 +206,7 @@ impl Buffers {
         let [outgoing, incoming] = self.0.each_mut().map(Memory::bytes);
         let mut blocking = Blocking { endpoint, other, outgoing, incoming };
         match task.case.work {
+            work if work.is_one_sided() => super::segments::time(endpoint, task, blocking.outgoing),
             Work::Window => work::time(&mut Windowed(blocking), task),
             Work::Handover => work::time(&mut Handover(endpoint, other), task),
             Work::Beside => {

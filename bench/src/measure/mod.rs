@@ -7,6 +7,7 @@ mod groups;
 #[cfg(feature = "iceoryx2")]
 mod iceoryx;
 mod library;
+mod segments;
 mod work;
 
 use crate::task::{Case, Sample, Task, Work};
@@ -51,7 +52,7 @@ impl Recorder {
 fn floor_of(task: Task) -> Option<Task> {
     match task.case.work {
         Work::First | Work::Beside | Work::Matching | Work::Startup => None,
-        work if work.is_mpi_only() => None,
+        work if work.is_mpi_only() || work.is_one_sided() => None,
         Work::Handover => Some(Task { case: Case { size: 0, ..task.case }, ..task }),
         _ => Some(task),
     }
