@@ -28,7 +28,7 @@ fn late() -> Instant {
 
 #[test]
 fn random_puts_and_gets_agree_with_a_plain_array() {
-    const LEN: usize = 5 << 20;
+    const LEN: usize = (8 << 20) + 3;
     on_every_path(2, |endpoint, path| {
         let segments = endpoint.world().segments(LEN)?;
         let theirs = &segments[1 - endpoint.rank().index()];
@@ -40,7 +40,7 @@ fn random_puts_and_gets_agree_with_a_plain_array() {
             let most = 1 << rng.u32(..18);
             let len = if round % 200 == 0 { LEN } else { rng.usize(..=most) };
             let at = rng.usize(..=LEN - len);
-            if round == 0 || rng.bool() {
+            if round == 0 || round != 200 && rng.bool() {
                 let data = &noise[rng.usize(..256)..][..len];
                 model[at..][..len].copy_from_slice(data);
                 theirs.put(at, data)?;

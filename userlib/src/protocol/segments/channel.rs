@@ -8,9 +8,18 @@ use crate::protocol::op::copy;
 use crate::raw::Memory;
 use foldhash::HashMap;
 use std::collections::VecDeque;
+use unisono_drivers::memory::copy_past_cache;
 use unisono_drivers::shm::Block;
 use unisono_uapi::frame::Location;
 use unisono_uapi::segment::{Update, Verb, WIDEST_ELEMENT};
+
+/// A copy this long would only push itself out of the cache.
+const UNCACHED_FROM: usize = 8 << 20;
+
+#[inline(always)]
+fn copy_any(to: &mut [u8], from: &[u8]) {
+    if from.len() < UNCACHED_FROM { copy(to, from) } else { copy_past_cache(to, from) }
+}
 
 /// The caller's bytes for an access, from some point of a buffer on.
 #[derive(Clone, Copy, Debug)]
@@ -61,7 +70,7 @@ impl Span {
             match self.layout {
                 _ if into.is_empty() => {}
                 Some(layout) => layout.as_ref().gather(self.start, self.skip, into),
-                None => copy(into, std::slice::from_raw_parts(self.start, into.len())),
+                None => copy_any(into, std::slice::from_raw_parts(self.start, into.len())),
             }
         }
     }
@@ -75,7 +84,7 @@ impl Span {
             match self.layout {
                 _ if bytes.is_empty() => {}
                 Some(layout) => layout.as_ref().scatter(self.start, self.skip, bytes),
-                None => copy(std::slice::from_raw_parts_mut(self.start, bytes.len()), bytes),
+                None => copy_any(std::slice::from_raw_parts_mut(self.start, bytes.len()), bytes),
             }
         }
     }

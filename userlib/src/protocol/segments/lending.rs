@@ -82,9 +82,8 @@ impl<T: Transport> Engine<T> {
         let there = access.there.take()?;
         access.wants_answer = true;
         // SAFETY: `start_access`'s contract, and the access is not done until the loan is back.
-        if span.layout.is_none()
-            && unsafe { self.transport.reach(rank, loan, there, here, direction) }
-        {
+        let mut reach = || unsafe { self.transport.reach(rank, loan, there, here, direction) };
+        if span.layout.is_none() && reach() {
             segments.loans.insert(rank);
             let access = channel.queue.pop_front()?;
             channel.lent.push_back(Lending { access, loan, has_succeeded: None });
