@@ -24,8 +24,10 @@ use std::time::Duration;
 /// A moment, as the time since an origin. For a board that is the Unix epoch.
 pub type Time = Duration;
 
-/// How often members report to their leader, and leaders to their board.
-pub const BEAT: Duration = Duration::from_millis(500);
-/// Whoever misses this many beats is taken for dead. Silence is counted in the listener's own beats,
-/// so that time it spent stopped counts against nobody.
-const FATAL_SILENCE: u32 = 6;
+/// How often members report to their leader, and leaders to their board. Silence is counted in the
+/// listener's own beats, so that time it spent stopped counts against nobody.
+pub const BEAT: Duration = Duration::from_millis(250);
+/// A member that misses this many beats is taken for dead, and its subtasks run again.
+const MEMBER_SILENCE: u32 = 12;
+/// A leader is replaced sooner: all wait for it, and a mistake stops nothing that is running.
+const LEADER_SILENCE: u32 = 6;

@@ -99,6 +99,8 @@ pub struct Charter {
     pub left: Option<Duration>,
     /// The subtasks that have a result, and whether it is a success.
     pub recorded: Vec<(u32, bool)>,
+    /// Some idle workers, for the leader to invite if the board goes down.
+    pub readers: Vec<Address>,
 }
 
 /// From a board to a worker.
@@ -150,12 +152,17 @@ pub enum ToPeer {
     Return(u32),
     /// The subtasks that a member is running. Answered by [`ToPeer::Heard`].
     Pulse(Vec<u32>),
-    /// A subtask has ended. Sent again until [`ToPeer::Heard`] names it.
+    /// A subtask has ended. Sent again until it is [`ToPeer::Taken`].
     Report(u32, Box<Outcome>),
-    /// The leader is alive, and has taken this subtask's report.
-    Heard(Option<u32>),
+    /// The leader is alive, and its board has stored this many of the task's results.
+    Heard(u32),
+    /// The leader has this subtask's result. The member keeps it for a later leader, until the board
+    /// has stored this many.
+    Taken(u32, u32),
     /// This subtask is no longer wanted.
     Stop(u32),
+    /// The sender leads no longer. Its members run on, and ask the board who does.
+    Resigned,
 }
 
 /// The first message on a connection.

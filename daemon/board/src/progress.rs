@@ -106,8 +106,9 @@ impl Progress {
         (0..self.nodes.len() as u32).filter(|&index| self.is_ready(index)).collect()
     }
 
+    /// Whether it has ended, will never run, or does not exist.
     pub fn is_settled(&self, index: u32) -> bool {
-        self.nodes[index as usize].is_settled
+        self.nodes.get(index as usize).is_none_or(|node| node.is_settled)
     }
 
     pub fn is_over(&self) -> bool {

@@ -33,12 +33,18 @@ impl WorkerConfig {
             Some("a worker needs the cluster's key: set cluster.key-file".into())
         } else if self.boards.is_empty() {
             Some("a worker needs at least one board to read".into())
-        } else if !self.directory.is_absolute() || !self.directory.is_dir() {
+        } else if !self.directory.is_absolute() || is_missing(&self.directory) {
             Some(format!("{} is not the absolute path of a directory", self.directory.display()))
         } else {
             None
         }
     }
+}
+
+/// A directory that is closed to the daemon may well be open to the user of its work.
+pub fn is_missing(directory: &Path) -> bool {
+    let is_closed = |error: std::io::Error| error.kind() == std::io::ErrorKind::PermissionDenied;
+    !directory.metadata().map_or_else(is_closed, |it| it.is_dir())
 }
 
 fn worker_port() -> NonZero<u16> {

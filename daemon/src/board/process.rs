@@ -1,6 +1,6 @@
 //! Running a subtask: without privilege, with bounded output, and leaving no process behind.
 
-use super::config::Account;
+use super::config::{Account, is_missing};
 use crate::agent;
 use anyhow::{Result, ensure};
 use rustix::process::{Pid, Signal};
@@ -133,7 +133,7 @@ impl Runner {
             let program =
                 run.subtask.ranks.map_or(program.into(), |_| self.launcher.to_string_lossy());
             Ending::NotRun(match self.directory(run) {
-                Some(it) if !it.is_dir() => format!("there is no directory {}", it.display()),
+                Some(it) if is_missing(it) => format!("there is no directory {}", it.display()),
                 Some(it) => format!("{program:.200}, in {}: {error}", it.display()),
                 None => format!("{program:.200}: {error}"),
             })

@@ -6,7 +6,7 @@ use crate::message::*;
 use crate::progress::Progress;
 use crate::record::{Change, Entry, State};
 use crate::task::{Flaw, Part, Task, TaskId, show_time};
-use crate::{FATAL_SILENCE, Time};
+use crate::{LEADER_SILENCE, Time};
 use notices::Notices;
 use std::collections::BTreeMap;
 
@@ -14,6 +14,10 @@ use std::collections::BTreeMap;
 const MOST_OPEN: (usize, usize) = (100_000, 5_000_000);
 /// A task fails once this many leaders in a row have recorded nothing, as it may be what kills them.
 const MOST_FRUITLESS_TERMS: u32 = 10;
+/// How long a leader has for its first post, after its claim or the board's restart.
+pub(crate) const FIRST_BEATS: u32 = 2 * LEADER_SILENCE;
+/// How many readers a new leader is told of.
+const MOST_INTRODUCTIONS: usize = 128;
 
 /// What a board asks of its driver. The changes must be stored before any message leaves.
 #[derive(Default)]
@@ -34,10 +38,9 @@ struct Open {
 }
 
 /// A worker's right to lead a task.
-#[derive(Default)]
 struct Lease {
     leader: Option<Address>,
-    silent_beats: u32,
+    beats_left: u32,
 }
 
 /// The state machine of a board.
@@ -65,7 +68,9 @@ impl Board {
         for id in Vec::from_iter(board.open.keys().copied()) {
             match board.entries.get(&id).map(|entry| entry.state) {
                 Some(State::Waiting) => board.offer(id, &mut Effects::default()),
-                Some(_) => _ = board.leases.insert(id, Lease::default()),
+                Some(_) => {
+                    _ = board.leases.insert(id, Lease { leader: None, beats_left: FIRST_BEATS })
+                }
                 None => return Err(Part::Whole.flaw(format!("task {id} has no entry"))),
             }
         }
@@ -161,7 +166,9 @@ impl Board {
     fn doubts(&self, task: &Task) -> Vec<String> {
         let (slots, widest) = self.notices.capacity();
         if slots == 0 {
-            return vec!["no worker reads this board now, so the task waits for one".into()];
+            return vec![
+                "no worker has asked this board for work, so the task waits for one".into(),
+            ];
         }
         let too_wide = task.subtasks.iter().find(|it| it.slots() > widest).map(|it| {
             let (name, ranks) = (&it.name, it.slots());
@@ -223,8 +230,8 @@ impl Board {
     pub fn beat(&mut self, effects: &mut Effects) {
         self.notices.renew_unclaimed(effects);
         let has_lapsed = |_: &_, lease: &mut Lease| {
-            lease.silent_beats += 1;
-            lease.silent_beats > FATAL_SILENCE
+            lease.beats_left -= 1;
+            lease.beats_left == 0
         };
         for (id, _) in Vec::from_iter(self.leases.extract_if(.., has_lapsed)) {
             self.offer(id, effects);
@@ -250,20 +257,28 @@ impl Board {
         }
         (entry.state, entry.term) = (State::Running, entry.term + 1);
         self.change(Change::Entry(entry.clone()), effects);
-        self.leases.insert(id, Lease { leader: Some(from), silent_beats: 0 });
         self.notices.remove(id);
         let Open { task, recorded, .. } = &self.open[&id];
+        // A beat more for each MiB that has to reach the leader.
+        let bytes: usize =
+            task.subtasks.iter().map(|it| it.text_bytes() + 3 * it.after.len()).sum();
+        let beats_left = FIRST_BEATS + (bytes >> 20) as u32;
+        self.leases.insert(id, Lease { leader: Some(from), beats_left });
         let left = entry.deadline.map(|deadline| (entry.submitted + deadline).saturating_sub(now));
-        let charter = Charter { entry, task: task.clone(), left, recorded: recorded.clone() };
+        let readers = self.notices.some_waiting(task.subtasks.len().min(MOST_INTRODUCTIONS));
+        let (task, recorded) = (task.clone(), recorded.clone());
+        let charter = Charter { entry, task, left, recorded, readers };
         effects.messages.push((from, FromBoard::Granted(charter.into())));
     }
 
     fn on_post(&mut self, now: Time, from: Address, post: Post, effects: &mut Effects) {
         let Post { task: id, term, notice, ready, hands, outcomes } = post;
         if term != self.entries[&id].term {
+            // It was only slow.
+            self.open.entry(id).and_modify(|open| open.fruitless_terms = 0);
             return effects.messages.push((from, FromBoard::Deposed(id, term)));
         }
-        self.leases.insert(id, Lease { leader: Some(from), silent_beats: 0 });
+        self.leases.insert(id, Lease { leader: Some(from), beats_left: LEADER_SILENCE });
         match notice {
             Some(notice) => self.notices.put(Notice { task: id, ..notice }, ready, hands, effects),
             None => _ = self.notices.remove(id),

@@ -69,10 +69,8 @@ impl Notices {
         let notice = bill.notice;
         while tickets > 0 {
             let start = self.lots.usize(..=self.waiting.len());
-            let mut turns = self.waiting[start..].iter().chain(&self.waiting[..start]);
-            let Some(&reader) = turns.find(|it| self.readers[it].slots >= notice.slots) else {
-                break;
-            };
+            let fits = |reader: &Address| self.readers[reader].slots >= notice.slots;
+            let Some(reader) = self.waiting_from(start).find(fits) else { break };
             self.end_wait(reader);
             effects.messages.push((reader, FromBoard::Fresh(notice)));
             tickets -= 1;
@@ -102,6 +100,15 @@ impl Notices {
         let (notice, tickets) = best?;
         self.set_tickets(notice, tickets - 1);
         Some(notice)
+    }
+
+    pub fn some_waiting(&mut self, most: usize) -> Vec<Address> {
+        let start = self.lots.usize(..=self.waiting.len());
+        self.waiting_from(start).take(most).collect()
+    }
+
+    fn waiting_from(&self, start: usize) -> impl Iterator<Item = Address> {
+        self.waiting[start..].iter().chain(&self.waiting[..start]).copied()
     }
 
     pub fn has_unclaimed(&self) -> bool {

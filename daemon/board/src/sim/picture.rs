@@ -76,7 +76,7 @@ impl Simulation {
         let (scenario, report) = (&self.scenario, &self.report);
         page.fill(&WHITE)?;
         let title = format!(
-            "Simulated: {} workers, {} boards. {} of {} tasks solved, {} on time. Useful share {:.1}%",
+            "Simulated. Workers: {}, boards: {}, solved: {} of {}, on time: {}, useful share: {:.1}%",
             scenario.workers,
             scenario.boards,
             report.solved,

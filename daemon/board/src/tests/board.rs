@@ -1,9 +1,9 @@
 use super::*;
-use crate::board::Effects;
+use crate::Board;
+use crate::board::{Effects, FIRST_BEATS};
 use crate::message::*;
 use crate::record::{Change, State};
 use crate::task::TaskId;
-use crate::{Board, FATAL_SILENCE};
 
 const ID: TaskId = TaskId(7);
 
@@ -47,7 +47,7 @@ fn one_result_is_recorded_whoever_has_led_and_however_often_the_board_restarts()
 
     bench.restart();
     assert!(matches!(bench.ask(2, ToBoard::Claim(ID)), Some(FromBoard::Taken(ID, None))));
-    (0..=FATAL_SILENCE).for_each(|_| bench.board.beat(&mut bench.effects));
+    (0..FIRST_BEATS).for_each(|_| bench.board.beat(&mut bench.effects));
     let Some(FromBoard::Granted(charter)) = bench.ask(2, ToBoard::Claim(ID)) else { panic!() };
     assert_eq!((charter.entry.term, charter.recorded), (2, vec![(0, true)]));
 
@@ -108,7 +108,7 @@ fn a_task_that_kills_every_leader_fails_in_the_end() {
     let mut bench = Bench::with(task("", &["name = 'a'"]));
     for leader in 1..=10 {
         assert!(matches!(bench.ask(leader, ToBoard::Claim(ID)), Some(FromBoard::Granted(_))));
-        (0..=FATAL_SILENCE).for_each(|_| bench.board.beat(&mut bench.effects));
+        (0..FIRST_BEATS).for_each(|_| bench.board.beat(&mut bench.effects));
     }
     assert!(matches!(bench.ask(11, ToBoard::Claim(ID)), Some(FromBoard::Closed(ID))));
     assert_eq!(bench.board.entry(ID).unwrap().state, State::Failed);

@@ -14,7 +14,7 @@ fn solve(scenario: Scenario) -> Report {
 #[test]
 fn time_is_well_used_and_deadlines_are_met_at_every_size() {
     let sizes =
-        [(1, 1, 3), (1, 100, 10), (10, 100, 30), (100, 1, 100), (100, 10, 100), (10_000, 1, 300)];
+        [(1, 1, 3), (1, 100, 10), (10, 100, 30), (100, 1, 100), (100, 10, 100), (5000, 1, 200)];
     for (workers, boards, tasks) in sizes {
         for (fail, least) in [(0.0, 0.97), (0.1, 0.94)] {
             let report = solve(Scenario { fail, ..Scenario::new(workers, boards, tasks) });

@@ -16,6 +16,7 @@ struct Cluster {
     events: VecDeque<(u16, Event)>,
     running: Vec<(String, u16, RunId)>,
     starts: usize,
+    are_boards_deaf: bool,
 }
 
 impl Cluster {
@@ -30,7 +31,15 @@ impl Cluster {
         };
         let boards = (0..).zip(tasks).map(board).collect();
         let (workers, events, running) = Default::default();
-        Self { now: Time::ZERO, boards, workers, events, running, starts: 0 }
+        Self {
+            now: Time::ZERO,
+            boards,
+            workers,
+            events,
+            running,
+            starts: 0,
+            are_boards_deaf: false,
+        }
     }
 
     fn add_worker(&mut self, number: u16, slots: u32) {
@@ -53,6 +62,7 @@ impl Cluster {
             let Some(worker) = self.workers.get_mut(&number) else { continue };
             for action in worker.handle(now, event) {
                 match action {
+                    Action::ToBoard(..) if self.are_boards_deaf => {}
                     Action::ToBoard(BoardId(board), message) => {
                         self.on_board(board as usize, |it, out| it.handle(now, from, message, out))
                     }
@@ -151,6 +161,36 @@ fn a_dead_member_is_replaced_and_a_new_leader_adopts_what_is_running() {
     assert_eq!(cluster.state(), State::Solved);
     cluster.wait(seconds(1));
     assert!(cluster.workers.values().all(|worker| worker.alarm().is_none()));
+}
+
+#[test]
+fn a_leader_that_was_only_stopped_hands_over_and_nothing_runs_twice() {
+    let mut cluster = Cluster::new(&[task("", &["name = 'a', count = 3, work = 60"])]);
+    (1..=5).for_each(|number| cluster.add_worker(number, 1));
+    cluster.wait(BEAT);
+    let leader = cluster.workers.remove(&1).unwrap();
+    cluster.wait(6 * BEAT);
+    assert_eq!(cluster.boards[0].entry(TaskId(0)).unwrap().term, 2);
+    cluster.workers.insert(1, leader);
+    cluster.wait(seconds(10));
+    assert_eq!((cluster.names(), cluster.starts), ("a.0 a.1 a.2".into(), 3));
+    ["a.0", "a.1", "a.2"].into_iter().for_each(|name| cluster.finish(name));
+    assert_eq!(cluster.state(), State::Solved);
+}
+
+#[test]
+fn results_that_a_dead_leader_had_not_stored_come_again_from_its_members() {
+    let subtasks = ["name = 'long', work = 99", "name = 'b', after = ['a']", "name = 'a'"];
+    let mut cluster = Cluster::new(&[task("", &subtasks)]);
+    (1..=3).for_each(|number| cluster.add_worker(number, 1));
+    cluster.wait(BEAT);
+    cluster.are_boards_deaf = true;
+    ["a", "b"].into_iter().for_each(|name| cluster.finish(name));
+    cluster.kill_runner_of("long");
+    cluster.are_boards_deaf = false;
+    cluster.wait(seconds(4));
+    cluster.finish("long");
+    assert_eq!((cluster.state(), cluster.starts), (State::Solved, 4));
 }
 
 #[test]

@@ -4,14 +4,15 @@
 //! board is down.
 
 use super::Desk;
+use super::poster::Poster;
 use super::ready::{Place, Ready};
 use crate::message::*;
 use crate::progress::Progress;
 use crate::record::{Ending, Outcome};
 use crate::task::{Subtask, Task, TaskId};
-use crate::{BEAT, FATAL_SILENCE, Time};
+use crate::{BEAT, MEMBER_SILENCE, Time};
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// A community plans to be done in this share of the time that is left.
@@ -40,6 +41,8 @@ pub struct Community {
     ready: Ready,
     hands: BTreeMap<u32, Vec<Hand>>,
     losses: BTreeMap<u32, u32>,
+    /// Results from an earlier leader's time, which wait for those of their dependencies.
+    early: BTreeMap<u32, Outcome>,
     /// Until then, the members of an earlier leader are given time to say what they are running.
     adopting_until: Option<Time>,
 
@@ -53,18 +56,14 @@ pub struct Community {
     called: u32,
     /// Calls that the next post is to make.
     calls_to_post: u32,
-
-    posted: Option<Notice>,
-    /// Results that the board has not confirmed. It has confirmed `recorded`, and was sent `in_post` more.
-    unrecorded: VecDeque<(u32, Outcome)>,
-    recorded: u32,
-    in_post: usize,
-    beats_in_post: u32,
+    /// Whom to invite, in turn, while the board is down.
+    reserve: Vec<Address>,
+    poster: Poster,
 }
 
 impl Community {
     pub fn found(board: BoardId, charter: Charter, now: Time) -> Option<Self> {
-        let Charter { entry, task, left, recorded } = charter;
+        let Charter { entry, task, left, recorded, readers } = charter;
         let mut progress = Progress::new(&task).ok()?;
         recorded
             .iter()
@@ -82,17 +81,15 @@ impl Community {
             ready: Ready::default(),
             hands: BTreeMap::new(),
             losses: BTreeMap::new(),
-            adopting_until: (entry.term > 1).then(|| now + BEAT + BEAT / 5),
+            early: BTreeMap::new(),
+            adopting_until: (entry.term > 1).then(|| now + 2 * BEAT),
             pace: (1.0, 1.0),
             slots_needed: 0,
             slots_working: 0,
             called: 0,
             calls_to_post: 0,
-            posted: None,
-            unrecorded: VecDeque::new(),
-            recorded: recorded.len() as u32,
-            in_post: 0,
-            beats_in_post: 0,
+            reserve: readers,
+            poster: Poster::new(recorded.len() as u32),
         };
         community.progress.ready().into_iter().for_each(|index| community.queue(index));
         community.plan(now);
@@ -109,7 +106,9 @@ impl Community {
     }
 
     fn queue(&mut self, index: u32) {
-        self.ready.insert(self.place(index));
+        if self.progress.is_ready(index) {
+            self.ready.insert(self.place(index));
+        }
     }
 
     /// Works out how many slots meet the deadline. By Graham's bound, a greedy schedule on `n` slots
@@ -132,17 +131,19 @@ impl Community {
             ToPeer::Return(index) => self.release(index, from),
             ToPeer::Pulse(running) => {
                 running.into_iter().for_each(|index| self.on_pulse(from, index, desk));
-                desk.tell(from, self.id, ToPeer::Heard(None));
+                desk.tell(from, self.id, ToPeer::Heard(self.poster.recorded));
             }
             ToPeer::Report(index, outcome) => {
-                desk.tell(from, self.id, ToPeer::Heard(Some(index)));
                 desk.remember(from);
                 self.release(index, from);
-                self.settle(index, *outcome, desk);
+                self.take(index, *outcome, desk);
+                if self.progress.is_settled(index) {
+                    desk.tell(from, self.id, ToPeer::Taken(index, self.poster.taken()));
+                }
             }
             _ => {}
         }
-        self.recruit(desk);
+        self.recruit(has_board, desk);
         self.post(false, desk);
     }
 
@@ -198,8 +199,11 @@ impl Community {
     fn on_pulse(&mut self, member: Address, index: u32, desk: &mut Desk) {
         let mut hands = self.hands.get_mut(&index).into_iter().flatten();
         if let Some(hand) = hands.find(|hand| hand.member == member) {
-            (hand.silent_beats, hand.has_begun) = (0, true);
-        } else if self.progress.is_ready(index) && !self.hands.contains_key(&index) {
+            return (hand.silent_beats, hand.has_begun) = (0, true);
+        }
+        // If it was given up for dead, it was only slow.
+        self.losses.remove(&index);
+        if !self.progress.is_settled(index) && !self.hands.contains_key(&index) {
             self.engage(index, member, desk.now);
         } else {
             desk.tell(member, self.id, ToPeer::Stop(index));
@@ -207,28 +211,38 @@ impl Community {
     }
 
     /// Takes a subtask's result, if it is the first.
-    fn settle(&mut self, index: u32, outcome: Outcome, desk: &mut Desk) {
-        if !self.progress.is_ready(index) {
-            return;
+    fn take(&mut self, index: u32, outcome: Outcome, desk: &mut Desk) {
+        if !self.progress.is_settled(index) {
+            self.early.entry(index).or_insert(outcome);
         }
-        while let Some(other) = self.hands.get(&index).map(|hands| hands[0].member) {
-            desk.tell(other, self.id, ToPeer::Stop(index));
-            self.release(index, other);
-        }
-        self.ready.remove(self.place(index));
-        self.work_left -= self.subtask(index).load();
-        for affected in self.progress.settle(index, outcome.is_success()) {
-            if outcome.is_success() {
-                self.queue(affected);
-            } else {
-                self.work_left -= self.subtask(affected).load();
+        let mut due = Vec::from_iter(self.progress.is_ready(index).then_some(index));
+        while let Some(index) = due.pop() {
+            match self.early.remove(&index) {
+                Some(outcome) => due.extend(self.settle(index, outcome, desk)),
+                None if self.hands.contains_key(&index) => {}
+                None => self.queue(index),
             }
+        }
+    }
+
+    /// Ends a subtask that is ready, and returns those that become so.
+    fn settle(&mut self, index: u32, outcome: Outcome, desk: &mut Desk) -> Vec<u32> {
+        let mut unblocked = self.progress.settle(index, outcome.is_success());
+        let ruled_out = if outcome.is_success() { Vec::new() } else { unblocked.split_off(0) };
+        for ended in ruled_out.into_iter().chain([index]) {
+            while let Some(other) = self.hands.get(&ended).map(|hands| hands[0].member) {
+                desk.tell(other, self.id, ToPeer::Stop(ended));
+                self.release(ended, other);
+            }
+            self.ready.remove(self.place(ended));
+            self.work_left -= self.subtask(ended).load();
         }
         if outcome.is_success() {
             self.pace.0 += outcome.took.as_secs_f64();
             self.pace.1 += self.subtask(index).work.as_secs_f64();
         }
-        self.unrecorded.push_back((index, outcome));
+        self.poster.push(index, outcome);
+        unblocked
     }
 
     fn is_short(&self) -> bool {
@@ -243,11 +257,16 @@ impl Community {
     }
 
     /// Calls a worker for each subtask that has become ready: one that it knows, or else a reader.
-    fn recruit(&mut self, desk: &mut Desk) {
+    fn recruit(&mut self, has_board: bool, desk: &mut Desk) {
         let Some(notice) = self.notice(desk) else {
             return (self.called, self.calls_to_post) = (0, 0);
         };
         let uncalled = self.ready.count().saturating_sub(self.called);
+        if !has_board {
+            let lacking = (uncalled as usize).saturating_sub(desk.acquaintances.len());
+            let reserve = self.reserve.split_off(self.reserve.len().saturating_sub(lacking));
+            reserve.into_iter().for_each(|peer| desk.remember(peer));
+        }
         let known = desk.acquaintances.len().min(uncalled as usize);
         for peer in desk.acquaintances.split_off(desk.acquaintances.len() - known) {
             desk.tell(peer, self.id, ToPeer::Invite(notice));
@@ -256,23 +275,12 @@ impl Community {
         self.called = self.ready.count();
     }
 
-    /// Tells the board what it does not know yet. Results wait for the last ones to be confirmed,
-    /// so that one write to its disk serves many.
+    /// Tells the board what it does not know yet.
     fn post(&mut self, is_beat: bool, desk: &mut Desk) {
-        let mut outcomes = Vec::new();
-        if self.in_post == 0 {
-            let mut bytes = 0;
-            let fits = |(_, outcome): &&(u32, Outcome)| {
-                let before = bytes;
-                bytes += outcome.bytes();
-                before < BATCH_BYTES
-            };
-            outcomes.extend(self.unrecorded.iter().take_while(fits).cloned());
-            (self.in_post, self.beats_in_post) = (outcomes.len(), 0);
-        }
+        let outcomes = self.poster.next_batch();
         let hands = std::mem::take(&mut self.calls_to_post);
         let (notice, ready) = (self.notice(desk), self.ready.count());
-        let is_news = std::mem::replace(&mut self.posted, notice) != notice;
+        let is_news = self.poster.replace_notice(notice);
         if is_beat || is_news || hands > 0 || !outcomes.is_empty() {
             let post = Post { task: self.id, term: self.term, notice, ready, hands, outcomes };
             desk.tell_board(self.board, ToBoard::Post(post));
@@ -280,10 +288,7 @@ impl Community {
     }
 
     pub fn on_recorded(&mut self, count: u32, desk: &mut Desk) {
-        let confirmed = (count.saturating_sub(self.recorded) as usize).min(self.unrecorded.len());
-        self.unrecorded.drain(..confirmed);
-        self.recorded += confirmed as u32;
-        self.in_post = self.in_post.saturating_sub(confirmed);
+        self.poster.on_recorded(count);
         self.post(false, desk);
     }
 
@@ -291,16 +296,13 @@ impl Community {
         self.adopting_until.take_if(|until| *until <= desk.now);
         self.check_hands(desk);
         self.plan(desk.now);
-        self.beats_in_post += 1;
-        if self.beats_in_post > 2 || !has_board {
-            self.in_post = 0;
-        }
+        self.poster.beat(has_board);
         // Whoever was called and has not come may be dead.
         (self.called, self.calls_to_post) = match has_board {
             true => (self.ready.count(), self.ready.count()),
             false => (0, 0),
         };
-        self.recruit(desk);
+        self.recruit(has_board, desk);
         self.post(true, desk);
     }
 
@@ -313,7 +315,7 @@ impl Community {
             let allowance = 2.0 * pace * subtask.work.as_secs_f64() + 1.0;
             for hand in hands {
                 hand.silent_beats += 1;
-                if hand.silent_beats > FATAL_SILENCE {
+                if hand.silent_beats > MEMBER_SILENCE {
                     dead.push((index, hand.member, hand.has_begun));
                 } else if desk.now.saturating_sub(hand.since).as_secs_f64() > allowance {
                     let was_overdue = std::mem::replace(&mut hand.is_overdue, true);
@@ -330,15 +332,15 @@ impl Community {
             *losses += u32::from(had_begun);
             if *losses >= MOST_LOSSES {
                 let why = Ending::NotRun(format!("{losses} workers fell silent while running it"));
-                self.settle(index, Outcome::silent(why, member.to_string(), Duration::ZERO), desk);
+                self.take(index, Outcome::silent(why, member.to_string(), Duration::ZERO), desk);
             }
         }
     }
 
-    /// The task has ended, so whatever still runs is stopped.
-    pub fn disband(self, desk: &mut Desk) {
+    /// Gives each member a last word about each subtask that it runs.
+    pub fn disband(self, word: fn(u32) -> ToPeer, desk: &mut Desk) {
         for (index, hands) in self.hands {
-            hands.iter().for_each(|hand| desk.tell(hand.member, self.id, ToPeer::Stop(index)));
+            hands.iter().for_each(|hand| desk.tell(hand.member, self.id, word(index)));
         }
     }
 }

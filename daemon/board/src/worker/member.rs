@@ -16,9 +16,21 @@ struct Membership {
     running: BTreeMap<u32, RunId>,
     /// Results that no leader has taken yet.
     unheard: BTreeMap<u32, Box<Outcome>>,
+    /// Those that the leader has, each with the count of stored results at which it is safe.
+    unstored: Vec<(u32, u32, Box<Outcome>)>,
 }
 
 impl Membership {
+    fn is_over(&self) -> bool {
+        self.running.is_empty() && self.unheard.is_empty() && self.unstored.is_empty()
+    }
+
+    /// What the last leader had not stored has gone with it.
+    fn turn_to(&mut self, leader: Address) {
+        self.leader = leader;
+        self.unheard.extend(self.unstored.drain(..).map(|(_, index, outcome)| (index, outcome)));
+    }
+
     fn speak(&self, task: TaskId, desk: &mut Desk) {
         desk.tell(self.leader, task, ToPeer::Pulse(self.running.keys().copied().collect()));
         for (&index, outcome) in &self.unheard {
@@ -56,8 +68,12 @@ impl Member {
             silent_beats: 0,
             running: BTreeMap::new(),
             unheard: BTreeMap::new(),
+            unstored: Vec::new(),
         });
-        (membership.leader, membership.silent_beats) = (leader, 0);
+        if membership.leader != leader {
+            membership.turn_to(leader);
+        }
+        membership.silent_beats = 0;
         for (index, subtask) in subtasks {
             if membership.running.contains_key(&index) || membership.unheard.contains_key(&index) {
                 continue;
@@ -94,17 +110,30 @@ impl Member {
         Some((task, slots))
     }
 
-    pub fn on_heard(&mut self, task: TaskId, report: Option<u32>) {
+    pub fn on_heard(&mut self, task: TaskId, recorded: u32) {
         if let Some(membership) = self.memberships.get_mut(&task) {
             membership.silent_beats = 0;
-            report.and_then(|index| membership.unheard.remove(&index));
+            membership.unstored.retain(|&(safe_at, ..)| safe_at > recorded);
+        }
+    }
+
+    pub fn on_taken(&mut self, task: TaskId, index: u32, safe_at: u32) {
+        if let Some(membership) = self.memberships.get_mut(&task) {
+            let outcome = membership.unheard.remove(&index);
+            membership.unstored.extend(outcome.map(|outcome| (safe_at, index, outcome)));
+        }
+    }
+
+    pub fn find_leader(&self, task: TaskId, desk: &mut Desk) {
+        if let Some(membership) = self.memberships.get(&task) {
+            desk.tell_board(membership.board, ToBoard::Claim(task));
         }
     }
 
     /// Turns to a task's new leader, which takes over whatever runs here.
     pub fn follow(&mut self, task: TaskId, leader: Address, desk: &mut Desk) {
         if let Some(membership) = self.memberships.get_mut(&task) {
-            membership.leader = leader;
+            membership.turn_to(leader);
             membership.speak(task, desk);
         }
     }
@@ -121,7 +150,7 @@ impl Member {
     }
 
     pub fn beat(&mut self, desk: &mut Desk) {
-        self.memberships.retain(|_, it| !it.running.is_empty() || !it.unheard.is_empty());
+        self.memberships.retain(|_, it| !it.is_over());
         for (&task, membership) in &mut self.memberships {
             membership.silent_beats += 1;
             if membership.silent_beats > SUSPICIOUS_SILENCE {

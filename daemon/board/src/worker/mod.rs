@@ -3,6 +3,7 @@
 
 mod community;
 mod member;
+mod poster;
 mod ready;
 mod search;
 
@@ -194,14 +195,17 @@ impl Worker {
                     community.on_recorded(count, desk);
                 }
             }
-            // Its members run on, and find the new leader through the board.
             FromBoard::Deposed(task, term) => {
-                self.communities.retain(|&id, community| id != task || community.term != term)
+                let deposed = self.communities.extract_if(task..=task, |_, it| it.term == term);
+                deposed.for_each(|(_, it)| it.disband(|_| ToPeer::Resigned, desk));
             }
             FromBoard::Closed(task) => {
                 self.search.on_answer(task);
                 self.member.leave(task, desk);
-                self.communities.remove(&task).into_iter().for_each(|it| it.disband(desk));
+                self.communities
+                    .remove(&task)
+                    .into_iter()
+                    .for_each(|it| it.disband(ToPeer::Stop, desk));
             }
         }
     }
@@ -215,7 +219,9 @@ impl Worker {
                 self.member.on_orders(peer, task, *orders, desk);
             }
             ToPeer::Dismissed => self.search.on_dismissed(task),
-            ToPeer::Heard(report) => self.member.on_heard(task, report),
+            ToPeer::Heard(recorded) => self.member.on_heard(task, recorded),
+            ToPeer::Taken(index, safe_at) => self.member.on_taken(task, index, safe_at),
+            ToPeer::Resigned => self.member.find_leader(task, desk),
             ToPeer::Stop(index) => self.member.stop(task, index, desk),
             for_leader => match self.communities.get_mut(&task) {
                 Some(community) => {
