@@ -93,8 +93,11 @@ impl Simulation {
 
     fn draw_rows(&self, area: &Area) -> Drawn {
         let (rows, end) = (self.scenario.workers.min(MOST_ROWS), self.report.elapsed_s);
+        let shown = || self.spans.iter().filter(|span| span.worker < rows);
+        let is_crowded = shown().count() > MOST_BARS;
+        let key = if is_crowded { "Darker is busier" } else { "Colours tell tasks apart" };
         let mut chart = ChartBuilder::on(area)
-            .caption("A colour for each task; red: lost work; grey: a dead worker", (FONT, 15))
+            .caption(format!("{key}; red: lost work; grey: a dead worker"), (FONT, 15))
             .margin(6)
             .y_label_area_size(60)
             .build_cartesian_2d(0.0..end, -0.5..f64::from(rows) - 0.5)?;
@@ -112,8 +115,6 @@ impl Simulation {
         };
         let deaths = self.deaths.iter().filter(|&&(_, worker)| worker < rows);
         chart.draw_series(deaths.map(|&(at, it)| bar(it, seconds(at), end, DOWN.into())))?;
-        let shown = || self.spans.iter().filter(|span| span.worker < rows);
-        let is_crowded = shown().count() > MOST_BARS;
         for worker in (0..rows).filter(|_| is_crowded) {
             let own = shown().filter(|span| span.worker == worker);
             let shares =
