@@ -1,6 +1,6 @@
 //! Measures the planner against exhaustive optima and planted designs. Every plan is checked.
 //!
-//!     cargo run --release -p unisono-plan --example targets -- small|planted|large|place [SEED [FILTER]]
+//!     cargo run --release -p unisono-plan --example targets -- small|planted|large|survive|place [SEED [FILTER]]
 
 #[path = "../tests/planner/checker.rs"]
 mod checker;
@@ -93,6 +93,16 @@ fn large(nodes: usize, flows: usize, seed: u64, is_chosen: impl Fn(&str) -> bool
     }
 }
 
+/// There is no planted design to compare with here, only the plan that need not survive.
+fn survival(seed: u64) {
+    let (mut problem, _) = planted::planted(Hidden::Torus, Pattern::Near(3), 256, 4000, seed);
+    for survive in [false, true] {
+        problem.survive = survive;
+        let (cost, seconds) = timed(&problem);
+        println!("survive {survive:5}  plan {:5}  {seconds:.1} s", cost.unwrap_or(f64::NAN));
+    }
+}
+
 /// Against cutting the grid into equal cubes, one for each host.
 fn stencils(seed: u64) {
     for (side, dimensions, tiles) in [(16, 2, 4), (60, 2, 6), (16, 3, 4), (256, 2, 32), (40, 3, 10)]
@@ -122,7 +132,8 @@ fn main() {
         Some("small") => small(seed, is_chosen),
         Some("planted") => large(256, 4000, seed, is_chosen),
         Some("large") => large(2560, 40_000, seed, is_chosen),
+        Some("survive") => survival(seed),
         Some("place") => stencils(seed),
-        _ => eprintln!("usage: targets small|planted|large|place [SEED [FILTER]]"),
+        _ => eprintln!("usage: targets small|planted|large|survive|place [SEED [FILTER]]"),
     }
 }

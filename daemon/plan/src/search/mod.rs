@@ -27,7 +27,7 @@ use network::Network;
 use trial::Walk;
 
 /// Steps for each unit of a problem's size, which is the geometric mean of its nodes and flows.
-const STEPS_PER_SIZE: f64 = 350_000.0;
+const STEPS_PER_SIZE: f64 = 220_000.0;
 /// Costs that differ by less than this share are the same.
 const ROUNDING: f64 = 1e-9;
 
@@ -60,7 +60,7 @@ pub fn search(
     report: &mut dyn FnMut(Progress),
 ) -> Result<Design, Error> {
     let size = ((model.nodes().len() * model.demands.len()) as f64).sqrt();
-    let budget = (STEPS_PER_SIZE * settings.effort * size.max(16.0)) as u64;
+    let budget = (STEPS_PER_SIZE * settings.effort * size.max(25.0)) as u64;
     let mut search =
         Search { best: known, bound, spent: 0, budget, complaint: String::new(), report };
     let mut rng = Rng::with_seed(settings.seed);
