@@ -54,18 +54,26 @@ impl Search<'_> {
                 walk.economise();
                 excess_at_first = walk.network.gauges.excess;
             }
-            if walk.network.work.get() >= until || self.is_at_bound() {
+            // Any plan is better than none, so the first may take longer, and cost what it will.
+            let end = if self.best.is_some() { until } else { until + until / 2 };
+            if walk.network.work.get() >= end || self.is_at_bound() {
                 break;
             }
             walk.mend();
             // Weights that rose regardless would send flows on detours that overload ever more.
             let is_spreading = walk.network.gauges.excess > excess_at_first + margin;
-            let (rise, fall) = if is_spreading { (1.0, 0.97) } else { (1.2, 0.995) };
+            let has_fitted = walk.ceiling < f64::INFINITY;
+            let (rise, fall) = match (is_spreading, has_fitted) {
+                (true, _) => (1.0, 0.97),
+                (false, true) => (1.2, 0.995),
+                // Weights that fell would let an overload wander for ever, never worth a link.
+                (false, false) => (1.2, 1.0),
+            };
             let steps = walk.network.gauges.reweigh(rise, fall);
             walk.network.charge(steps);
             if walk.network.is_feasible() {
                 walk.scale_load_price(0.99, 0.001);
-            } else if is_spreading && walk.ceiling == f64::INFINITY {
+            } else if !has_fitted && (is_spreading || walk.network.work.get() > until) {
                 walk.scale_load_price(1.01, 0.001);
             }
             if turn % 4 == 0 {
