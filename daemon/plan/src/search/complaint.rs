@@ -24,7 +24,12 @@ impl Network<'_> {
             let busiest = exits.max_by_key(|&hop| network.worst_load(hop));
             let flow = heaviest_at(busiest.map_or(node, |hop| network.resource(hop)));
             let (name, limit) = (name(node), model.max_degree(node));
-            return format!("{flow} needs a link at {name}, past its max degree of {limit}");
+            let mut text = format!("{flow} needs a link at {name}, past its max degree of {limit}");
+            if model.max_capacity() < model.total_rate {
+                let capacity = model.rate_of(model.max_capacity());
+                text += &format!(", with links held to a capacity of {capacity}");
+            }
+            return text;
         };
         let flow = heaviest_at(resource);
         let Some(hop) = network.hop_of(resource) else {
