@@ -1,7 +1,8 @@
 //! A rank's file of a checkpoint. Unlike the other layouts it is stored, so it has a version of its
 //! own, and every later release must open it.
 //!
-//! A file is a [`Preamble`] and then sections, each followed by the CRC-32 of all bytes before:
+//! A file is a [`Preamble`] and then sections, each followed by the CRC-32 of all bytes before
+//! but the CRCs:
 //!
 //! 1. The [`Head`], in postcard.
 //! 2. For each of its [`Part`]s, that part's bytes.

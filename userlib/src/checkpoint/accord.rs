@@ -18,6 +18,9 @@ pub struct Accord<'e> {
 
 impl<'e> Accord<'e> {
     pub fn new(endpoint: &'e Endpoint) -> Result<Self> {
+        if endpoint.visit().core.is_guest() {
+            return Err(Error::BadCall("a spawned rank has no part in checkpoints".into()));
+        }
         let world = endpoint.world();
         let group = world.subset(u64::MAX - u64::from(Context::CHECKPOINTS.0), world.members())?;
         Ok(Self { group, marks: Vec::new() })

@@ -53,7 +53,7 @@ pub enum Cause {
         "{path} is another rank's checkpoint, and no rank has found its own: put the ranks on the hosts that they had"
     )]
     Misplaced { path: String },
-    /// The program has registered a name twice, or a value that serde cannot write.
+    /// The program has registered a name twice, or a value that postcard cannot write and read.
     #[error("the part {name:?} cannot be saved: {why}")]
     BadPart { name: String, why: String },
     /// A receive has been started, or a message matched, and not collected.

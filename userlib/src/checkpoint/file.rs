@@ -52,7 +52,8 @@ impl<'a> Writer<'a> {
     /// Writes `bytes`, and ends a section.
     pub fn section(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.put(bytes)?;
-        self.put(&self.sum.clone().finalize().to_le_bytes())
+        // A CRC that took itself in would forget all that came before.
+        self.file.write_all(&self.sum.clone().finalize().to_le_bytes())
     }
 
     pub fn end(mut self, messages: &[(Key, &[u8])]) -> io::Result<()> {
@@ -136,8 +137,10 @@ impl Reader {
     }
 
     pub fn end_section(&mut self) -> Result<(), Cause> {
-        let sum = self.sum.clone().finalize();
-        match u32::from_le_bytes(self.get()?) == sum {
+        let before = self.sum.clone();
+        let stored = u32::from_le_bytes(self.get()?);
+        self.sum = before;
+        match stored == self.sum.clone().finalize() {
             true => Ok(()),
             false => Err(self.damage("its checksum is wrong")),
         }
@@ -177,6 +180,7 @@ fn failure(path: &Path, error: io::Error) -> Cause {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use unisono_uapi::checkpoint::{Form, Part};
 
     fn read(path: &Path, bytes: &[u8]) -> Result<usize, Cause> {
         std::fs::write(path, bytes).unwrap();
@@ -185,6 +189,25 @@ mod tests {
             reader.vector(part.bytes).and_then(|_| reader.end_section())?;
         }
         reader.end(head.size).map(|messages| messages.len())
+    }
+
+    #[test]
+    fn a_section_of_another_file_is_damage() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let [own, other] = [0, 1].map(|rank| {
+            let parts = vec![Part { name: "a".into(), form: Form::Elements(1), bytes: 1 }];
+            let identity = String::new();
+            let head =
+                Head { number: 1, launch: 1, size: 2, rank, is_big_endian: false, identity, parts };
+            let created = File::create(&file).unwrap();
+            let mut writer = Writer::begin(&created, &head).unwrap();
+            writer.section(&[rank as u8]).and_then(|()| writer.end(&[])).unwrap();
+            std::fs::read(&file).unwrap()
+        });
+        assert_eq!(read(file.path(), &own), Ok(0));
+        let body = size_of::<Preamble>() + usize::from(own[12]) + 4;
+        let spliced = [&own[..body], &other[body..]].concat();
+        assert!(matches!(read(file.path(), &spliced), Err(Cause::Damaged { .. })));
     }
 
     #[test]

@@ -22,6 +22,7 @@
 mod accord;
 mod fault;
 mod file;
+mod piece;
 mod registry;
 mod resume;
 mod shelf;
@@ -32,6 +33,7 @@ pub use registry::Registry;
 use crate::{Endpoint, Result};
 use accord::Accord;
 use file::Writer;
+use piece::Piece;
 use shelf::{Shelf, Stage};
 use std::borrow::Cow;
 use std::io;
@@ -42,6 +44,7 @@ use unisono_uapi::checkpoint::Head;
 pub struct Checkpoints<'e, S> {
     registry: Registry<S>,
     accord: Accord<'e>,
+    piece: Piece,
     shelf: Shelf,
     launch: u64,
     /// The highest number used, even if by a checkpoint that failed.
@@ -85,13 +88,15 @@ impl<'e, S> Checkpoints<'e, S> {
     }
 
     /// Deletes the checkpoints of a job that has done its work, so that the next run starts afresh.
-    /// Every rank calls it, once its results are safe.
+    /// Every rank calls it, once its results are safe. Checkpoints that are opened after this are
+    /// those of the next piece of work, and are kept apart.
     pub fn finish(self) -> Result<()> {
         let files = self.accord.agree(self.shelf.files())?;
         let committed = files.iter().filter(|(_, stage)| *stage == Stage::Committed).map(|it| it.0);
         // A job that is killed in here leaves its last checkpoint whole, or none.
         self.accord.agree(self.shelf.restage(committed, Stage::Partial))?;
         self.shelf.remove();
+        self.piece.finish();
         Ok(())
     }
 

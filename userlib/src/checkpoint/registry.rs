@@ -15,7 +15,7 @@ type Encoded = Option<Vec<u8>>;
 /// One part of a state `S`.
 trait Access<S> {
     fn form(&self) -> Form;
-    fn save<'s>(&self, state: &'s mut S) -> postcard::Result<Cow<'s, [u8]>>;
+    fn save<'s>(&self, state: &'s mut S) -> Result<Cow<'s, [u8]>, String>;
     /// Reads the part's section.
     fn load(&self, state: &mut S, part: &Part, reader: &mut Reader) -> Result<(), Cause>;
 }
@@ -29,8 +29,16 @@ impl<S, T: Serialize + DeserializeOwned> Access<S> for Value<S, T> {
         Form::Value
     }
 
-    fn save<'s>(&self, state: &'s mut S) -> postcard::Result<Cow<'s, [u8]>> {
-        postcard::to_stdvec(self.0(state)).map(Cow::Owned)
+    fn save<'s>(&self, state: &'s mut S) -> Result<Cow<'s, [u8]>, String> {
+        // Postcard writes some types that it cannot read, and a restart would be too late to say so.
+        let bytes = postcard::to_stdvec(self.0(state)).map_err(|error| error.to_string())?;
+        match postcard::take_from_bytes::<T>(&bytes) {
+            Ok((_, [])) => Ok(bytes.into()),
+            _ => Err(
+                "postcard cannot read it back, as with `untagged`, `tag` or `skip_serializing_if`"
+                    .into(),
+            ),
+        }
     }
 
     fn load(&self, state: &mut S, part: &Part, reader: &mut Reader) -> Result<(), Cause> {
@@ -49,7 +57,7 @@ impl<S, T: Plain> Access<S> for Growing<S, T> {
         Form::Elements(size_of::<T>() as u64)
     }
 
-    fn save<'s>(&self, state: &'s mut S) -> postcard::Result<Cow<'s, [u8]>> {
+    fn save<'s>(&self, state: &'s mut S) -> Result<Cow<'s, [u8]>, String> {
         Ok(self.0(state).as_bytes().into())
     }
 
@@ -69,7 +77,7 @@ impl<S, T: Plain> Access<S> for Fixed<S, T> {
         Form::Elements(size_of::<T>() as u64)
     }
 
-    fn save<'s>(&self, state: &'s mut S) -> postcard::Result<Cow<'s, [u8]>> {
+    fn save<'s>(&self, state: &'s mut S) -> Result<Cow<'s, [u8]>, String> {
         Ok(self.0(state).as_mut_bytes()[..].into())
     }
 
@@ -113,7 +121,7 @@ impl<S: 'static> Registry<S> {
         Self { identity: identity.into(), ..self }
     }
 
-    /// Adds any value that serde can write and read.
+    /// Adds a value that serde writes and reads with postcard. Each checkpoint checks that it can.
     pub fn value<T>(self, name: impl Into<String>, part: fn(&mut S) -> &mut T) -> Self
     where
         T: Serialize + DeserializeOwned + 'static,
@@ -151,10 +159,7 @@ impl<S> Registry<S> {
     /// Lists the parts, with the bytes of those that had to be encoded.
     pub(super) fn survey(&self, state: &mut S) -> Result<(Vec<Part>, Vec<Encoded>), Cause> {
         let describe = |(name, access): &(String, Box<dyn Access<S> + Send>)| {
-            let bad = |error: postcard::Error| Cause::BadPart {
-                name: name.clone(),
-                why: error.to_string(),
-            };
+            let bad = |why| Cause::BadPart { name: name.clone(), why };
             let bytes = access.save(state).map_err(bad)?;
             let part = Part { name: name.clone(), form: access.form(), bytes: bytes.len() as u64 };
             Ok((part, matches!(bytes, Cow::Owned(_)).then(|| bytes.into_owned())))

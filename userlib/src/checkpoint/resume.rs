@@ -3,6 +3,7 @@
 use super::accord::Accord;
 use super::fault::{Cause, Fault, text};
 use super::file::{Messages, Reader};
+use super::piece::Piece;
 use super::shelf::{Shelf, Stage};
 use super::{Checkpoints, Registry};
 use crate::settings::Resume;
@@ -35,12 +36,13 @@ impl<S> Registry<S> {
         state: &mut S,
     ) -> Result<Checkpoints<'e, S>> {
         let mut accord = Accord::new(endpoint)?;
+        let piece = Piece::current(endpoint, &settings.checkpoint_dir);
         let opened = accord.come_to_rest()?.and_then(|()| {
             if let Some((key, _)) = endpoint.visit().core.queued_messages().first() {
                 return Err(Cause::EarlyMessage { from: key.peer });
             }
             self.check()?;
-            let shelf = Shelf::open(&settings.checkpoint_dir, endpoint.rank())?;
+            let shelf = Shelf::open(&piece.directory(), endpoint.rank())?;
             Ok((shelf.files()?, shelf, unisono_drivers::random().map_or(0, u64::from_le_bytes)))
         });
         let (files, shelf, launch) = accord.agree(opened)?;
@@ -48,6 +50,7 @@ impl<S> Registry<S> {
         let mut checkpoints = Checkpoints {
             registry: self,
             accord,
+            piece,
             shelf,
             launch,
             latest,

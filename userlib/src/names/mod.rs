@@ -19,7 +19,6 @@ use crate::{Endpoint, Error, Result};
 use std::time::Instant;
 use unisono_drivers::lanes::Lanes;
 use unisono_drivers::{Flush, now};
-use unisono_uapi::Rank;
 
 /// Asks, and waits for the answer. Tests use the service through this.
 pub fn ask(endpoint: &Endpoint, request: Request, deadline: Option<Instant>) -> Result<Answer> {
@@ -87,6 +86,6 @@ impl Visit<'_> {
 
 /// Whether every other rank has left for good.
 fn is_alone(Engine { core, .. }: &Engine<Lanes>) -> bool {
-    let mut others = (0..core.size).map(Rank).filter(|&rank| rank != core.rank);
+    let mut others = core.all_ranks().filter(|&rank| rank != core.rank);
     others.all(|rank| matches!(core.end_of_await(rank), Some(Err(_))))
 }

@@ -4,6 +4,7 @@ use super::*;
 use std::collections::VecDeque;
 use std::sync::mpsc;
 use unisono_drivers::Nanos;
+use unisono_uapi::Rank;
 use unisono_uapi::names::{FromService, MAX_ENTRIES, ToService};
 
 impl Courier for mpsc::Sender<ToService> {

@@ -96,11 +96,12 @@ impl Core {
 
     fn whole_at(&self, slot: Slot) -> Option<(Key, &[u8])> {
         let (key, Waiting { len, body, .. }) = self.unexpected.get(slot);
-        let body =
-            match self.bodies.table.get(body as usize).filter(|_| is_programs(key.context))? {
-                Body::Former(payload) => payload.as_deref()?,
-                body => body,
-            };
+        // A spawned rank is gone after a restart, and its messages with it.
+        let is_saved = is_programs(key.context) && key.peer.0 < self.size;
+        let body = match self.bodies.table.get(body as usize).filter(|_| is_saved)? {
+            Body::Former(payload) => payload.as_deref()?,
+            body => body,
+        };
         match body {
             Body::Staged(bytes) => Some((key, &bytes[..len])),
             Body::Handed(block) => {

@@ -280,3 +280,40 @@ fn a_file_of_version_1_opens_and_one_of_a_later_version_is_not_passed_over() {
     fs::write(file(&directory, 0, 2), sample).unwrap();
     assert!(resumed(1, &directory).unwrap_err().contains("it has format 200"));
 }
+
+#[test]
+fn pieces_of_work_in_one_program_resume_each_from_its_own() {
+    let directory = tempfile::tempdir().unwrap();
+    for is_again in [false, true] {
+        run(2, |endpoint| {
+            for piece in 1..=3 {
+                let (mut checkpoints, state) = open(endpoint, directory.path())?;
+                assert_eq!(state.step, if is_again && piece == 3 { 3 } else { 0 });
+                checkpoints.checkpoint(&mut state_at(piece))?;
+                if is_again || piece < 3 {
+                    checkpoints.finish()?;
+                }
+            }
+            Ok(())
+        });
+    }
+    assert_eq!(fs::read_dir(&directory).unwrap().count(), 0);
+}
+
+#[test]
+fn a_value_that_could_not_be_read_back_is_refused_as_it_is_saved() {
+    #[derive(serde::Serialize, serde::Deserialize)]
+    #[serde(untagged)]
+    enum Loose {
+        Number(u8),
+    }
+    let directory = tempfile::tempdir().unwrap();
+    run(1, |endpoint| {
+        let (registry, mut state) =
+            (Registry::<Loose>::new().value("it", |it| it), Loose::Number(1));
+        let settings = settings(directory.path(), Resume::Never);
+        let mut checkpoints = registry.open_with(endpoint, &settings, &mut state)?;
+        assert!(matches!(cause(checkpoints.checkpoint(&mut state)).1, Cause::BadPart { .. }));
+        Ok(())
+    });
+}

@@ -105,7 +105,7 @@ impl Case {
     }
 
     fn admit(&self, message: &ToService, request: &Request) -> Result<(), Refusal> {
-        if self.is_swamped() {
+        if request.adds_entry() && self.is_swamped() {
             return Err(Refusal::Unavailable("this rank leaves the answers unread".into()));
         }
         self.library.consult(|books| {

@@ -153,7 +153,9 @@ impl Roster for Names {
     ) -> Result<Member, Refusal> {
         match request {
             FromRank::Visit(place) => {
-                check_size(place.size, place.rank).map(|()| Member::Visitor(place))
+                // A spawned rank lies above its job's size.
+                check_size(place.size, Rank(0))?;
+                check_size(MAX_RANKS, place.rank).map(|()| Member::Visitor(place))
             }
             FromRank::Apply(application) => {
                 let highest = application.ranks.clone().next_back();
