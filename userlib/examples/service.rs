@@ -6,39 +6,31 @@
 //! ```
 
 use std::time::{Duration, Instant};
-use unisono::{Any, Error, NamedJob, Rank, Result};
+use unisono::mailbox::{Address, Mailbox};
+use unisono::{Error, NamedJob, Result};
 
-const SERVER: Rank = Rank(0);
 /// The server, and the clients that it can have at once.
 const RANKS: u32 = 16;
-/// How long one side puts up with the other.
+/// How long a client puts up with the server.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 fn serve() -> Result<()> {
-    let endpoint = NamedJob::new("shout", RANKS).rank(SERVER).join()?;
+    let endpoint = NamedJob::new("shout", RANKS).join()?;
+    let mut mailbox = Mailbox::create(&endpoint, "shout")?;
     loop {
-        let served = endpoint.recv_vec::<u8>(Any, Any).and_then(|(request, text)| {
-            let reply = text.to_ascii_uppercase();
-            endpoint.send_until(request.source, request.tag, &reply, Instant::now() + PATIENCE)
-        });
-        match served {
-            // A client's trouble is not the server's.
-            Err(error @ (Error::PeerGone { .. } | Error::Refused(_) | Error::TimedOut)) => {
-                eprintln!("{error}")
-            }
-            other => other?,
+        let letter = mailbox.recv()?;
+        match letter.read::<&str>() {
+            Ok(text) => letter.reply(&text.to_uppercase())?,
+            Err(error) => eprintln!("{error}"),
         }
     }
 }
 
 fn shout(text: &str) -> Result<()> {
-    let endpoint = NamedJob::new("shout", RANKS).ranks(1..RANKS).join()?;
-    endpoint.await_peer(SERVER, Instant::now() + PATIENCE)?;
-    // The tag keeps a reply to an earlier holder of this rank from being taken for ours.
-    let tag = u64::from(std::process::id());
-    endpoint.send(SERVER, tag, text.as_bytes())?;
-    let (_, reply) = endpoint.recv_vec::<u8>(SERVER, tag)?;
-    println!("{}", String::from_utf8_lossy(&reply));
+    let endpoint = NamedJob::new("shout", RANKS).join()?;
+    let deadline = Instant::now() + PATIENCE;
+    let server = Address::wait_for(&endpoint, "shout", deadline)?;
+    println!("{}", server.request::<String>(text, deadline)?);
     Ok(())
 }
 

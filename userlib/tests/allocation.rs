@@ -2,6 +2,10 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::mem::take;
+use std::time::{Duration, Instant};
+use unisono::future::block_on;
+use unisono::mailbox::{Address, Mailbox};
 use unisono::{Any, Driver, Endpoint, Result, Settings};
 
 thread_local! {
@@ -48,23 +52,50 @@ fn exchange(endpoint: &mut Endpoint, owned: Vec<u64>) -> Result<Vec<u64>> {
     Ok(endpoint.wait(send)?.1)
 }
 
+/// The same through mailboxes and futures. Rank 0 asks, and rank 1 answers.
+fn correspond(
+    endpoint: &Endpoint,
+    own: &mut Mailbox<&Endpoint>,
+    to: &Address<&Endpoint>,
+) -> Result<()> {
+    let (other, deadline) = (1 - endpoint.rank().0, Instant::now() + Duration::from_secs(30));
+    to.post(&(7u64, "text"))?;
+    own.recv()?.read::<(u64, &str)>()?;
+    block_on(async {
+        endpoint.send_async(other, 0, &[1u64]).await?;
+        endpoint.recv_async(other, 0, &mut [0u64]).await?;
+        match other {
+            1 => to.request_async::<u64>(&1u64, deadline).await.map(drop),
+            _ => own.recv_async().await?.reply(&2u64),
+        }
+    })
+}
+
+/// How many allocations each batch of `rounds` makes.
+fn count(rounds: u32, mut round: impl FnMut() -> Result<()>) -> Result<[u64; 8]> {
+    let mut counts = [0; 8];
+    for count in &mut counts {
+        let before = ALLOCATIONS.get();
+        (0..rounds).try_for_each(|_| round())?;
+        *count = ALLOCATIONS.get() - before;
+    }
+    Ok(counts)
+}
+
 fn assert_no_allocation(driver: Driver, rounds: u32) {
     let mut settings = Settings::default();
     settings.driver = Some(driver);
     let counts = unisono::testing::run_with(2, &settings, |endpoint| {
         let mut owned = vec![0];
-        let mut counts = [0; 8];
-        for count in &mut counts {
-            let before = ALLOCATIONS.get();
-            for _ in 0..rounds {
-                owned = exchange(endpoint, owned)?;
-            }
-            *count = ALLOCATIONS.get() - before;
-        }
-        Ok(counts)
+        let tagged = count(rounds, || exchange(endpoint, take(&mut owned)).map(|it| owned = it))?;
+        let (endpoint, own) = (&*endpoint, endpoint.rank().0);
+        let mut mailbox = Mailbox::create(endpoint, &own.to_string())?;
+        let deadline = Instant::now() + Duration::from_secs(30);
+        let address = Address::wait_for(endpoint, &(1 - own).to_string(), deadline)?;
+        Ok([tagged, count(rounds / 4, || correspond(endpoint, &mut mailbox, &address))?])
     });
     // A pool grows when a rare ordering first needs more of it, so not every batch is at 0.
-    for [warm_up, later @ ..] in counts {
+    for [warm_up, later @ ..] in counts.concat() {
         assert!(
             warm_up > 0 && later.contains(&0) && later.iter().sum::<u64>() < 30,
             "{driver}: {later:?}"

@@ -40,6 +40,11 @@ impl<T: Plain> Buffer<T> {
         Self { block, len, element: PhantomData }
     }
 
+    /// The same bytes, which must be a whole number of `U`.
+    pub(crate) fn cast<U: Plain>(self) -> Buffer<U> {
+        Buffer::new(self.block, self.len * size_of::<T>() / size_of::<U>())
+    }
+
     /// Keeps only the first `len` elements, for a message that turned out shorter.
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);

@@ -144,10 +144,10 @@ impl Endpoint {
         self.is_aborted = true;
     }
 
-    /// No code of the caller's may run during a visit, unless it cannot reach the endpoint.
+    /// If code of the program's runs during a visit and calls the endpoint, the process aborts.
     #[inline(always)]
     pub(crate) fn visit(&self) -> Visit<'_> {
-        // SAFETY: the endpoint is not `Sync`, and the methods that call back take `&mut self`.
+        // SAFETY: the endpoint is not `Sync`.
         unsafe { self.shared.visit() }
     }
 }

@@ -118,7 +118,6 @@ impl Flight {
 }
 
 /// Sends `bytes`. At the deadline the message is withdrawn, as by `send_until`.
-#[inline(always)]
 pub async fn send(
     handle: &impl Reach,
     key: Key,

@@ -25,7 +25,7 @@ pub(crate) trait Reach {
         self.lend(false, work).unwrap_or_else(|| outlived())
     }
 
-    /// `work` must run no code of the program's.
+    /// Runs `work` inside the station.
     #[inline(always)]
     fn enter<R>(&self, work: impl FnOnce(&mut Visit<'_>) -> R) -> R {
         self.reach(

@@ -2,42 +2,48 @@
 
 use super::flight::{self, attempt_end};
 use super::until::{Manner, until};
-use super::whole::{self, Taken};
+use super::whole::{self, Receipt};
 use super::{Reach, SharedEndpoint};
 use crate::matching::{Key, Pattern, Slot};
-use crate::protocol::{Caught, Core, Engine, Interest, Region, copy};
+use crate::protocol::{Core, Engine, Interest, Region, copy};
 use crate::station::{Attempt, Look};
 use crate::{
     Buffer, Endpoint, Filter, Label, Matched, Plain, Request, Result, Source, Status, Storage,
 };
+use unisono_drivers::Flush;
 use unisono_drivers::lanes::Lanes;
 use unisono_uapi::Rank;
 use zerocopy::IntoBytes;
 
 /// Repeats `attempt` until it finds a message for `pattern`, or none can come.
 #[inline(always)]
-async fn seek<R>(
-    handle: &impl Reach,
+fn seek<H: Reach>(
+    handle: &H,
     pattern: Pattern,
-    mut attempt: impl FnMut(&mut Engine<Lanes>) -> Attempt<Result<R>>,
-) -> Result<R> {
-    let attempt = {
+    receipt: &mut Receipt,
+    mut attempt: impl FnMut(&mut Engine<Lanes>, &mut Receipt) -> Attempt<()>,
+) -> impl Future<Output = Option<()>> {
+    until(
+        handle,
+        Manner::Polled,
+        Interest::Message(pattern),
+        None,
         #[inline(always)]
-        move |engine: &mut Engine<Lanes>, _: Look| {
+        move |engine: &mut Engine<Lanes>, look: Look| {
             if let Some(Err(error)) = pattern.source().map(|rank| engine.core.check_rank(rank)) {
-                return Attempt::Done(Err(error));
+                return receipt.fail(error);
             }
-            match attempt(engine) {
-                Attempt::Pending(has_moved) if engine.core.find(pattern).is_none() => {
+            match attempt(engine, receipt) {
+                Attempt::Pending(has_moved)
+                    if look != Look::Quick && engine.core.find(pattern).is_none() =>
+                {
                     let doom = engine.core.doom(pattern, false);
-                    doom.map_or(Attempt::Pending(has_moved), |error| Attempt::Done(Err(error)))
+                    doom.map_or(Attempt::Pending(has_moved), |error| receipt.fail(error))
                 }
                 other => other,
             }
-        }
-    };
-    let found = until(handle, Manner::Polled, Interest::Message(pattern), None, attempt);
-    found.await.expect("there is no deadline")
+        },
+    )
 }
 
 /// Has `then` act on the oldest message for `pattern` once that is queued.
@@ -46,59 +52,44 @@ async fn seek_queued<R>(
     pattern: Pattern,
     mut then: impl FnMut(&mut Core, Slot) -> R,
 ) -> Result<R> {
-    // SAFETY: the region is not real.
-    seek(handle, pattern, |engine| {
-        match unsafe { engine.catch(pattern, Region::NOTHING, &mut |_, _| ()) } {
-            Caught::Queued(slot) => Attempt::Done(Ok(then(&mut engine.core, slot))),
-            Caught::Nothing(has_moved) => Attempt::Pending(has_moved),
-            Caught::Read(()) | Caught::Begun(_) => unreachable!("nothing fits the region"),
-        }
-    })
-    .await
-}
-
-#[inline(always)]
-async fn recv<T: Plain>(handle: &impl Reach, pattern: Pattern, buffer: &mut [T]) -> Result<Status> {
-    let taken = seek(
-        handle,
-        pattern,
-        #[inline(always)]
-        |engine| {
-            whole::take(engine, pattern, Region::of_mut(buffer), |status, bytes| {
-                copy(&mut buffer.as_mut_bytes()[..bytes.len()], bytes);
-                status
-            })
-        },
-    );
-    match taken.await? {
-        Taken::Read(status) => Ok(status),
-        Taken::InBuffer(status, bytes) => {
-            buffer.as_mut_bytes()[..bytes.len()].copy_from_slice(&bytes);
-            Ok(status)
-        }
-    }
-}
-
-fn to_vec<T: Plain>(status: Status, bytes: &[u8]) -> (Status, Vec<T>) {
-    let mut elements = vec![T::new_zeroed(); status.count::<T>()];
-    elements.as_mut_bytes().copy_from_slice(bytes);
-    (status, elements)
+    let (mut receipt, mut found) = (Receipt::BLANK, None);
+    let attempt = |engine: &mut Engine<Lanes>, _: &mut Receipt| {
+        let Some(slot) = engine.core.find(pattern) else {
+            return Attempt::Pending(engine.progress(Flush::All));
+        };
+        found = Some(then(&mut engine.core, slot));
+        Attempt::Done(())
+    };
+    seek(handle, pattern, &mut receipt, attempt).await;
+    receipt.check().map(|()| found.expect("it ends with an error or a message"))
 }
 
 async fn recv_vec<T: Plain>(handle: &impl Reach, pattern: Pattern) -> Result<(Status, Vec<T>)> {
-    let attempt = |engine: &mut _| whole::take(engine, pattern, Region::unbounded::<T>(), to_vec);
-    match seek(handle, pattern, attempt).await? {
-        Taken::Read(message) => Ok(message),
-        Taken::InBuffer(status, bytes) => Ok(to_vec(status, &bytes)),
-    }
+    let (mut receipt, mut elements) = (Receipt::BLANK, Vec::new());
+    let mut read = |bytes: &[u8]| {
+        elements = vec![T::new_zeroed(); bytes.len() / size_of::<T>()];
+        elements.as_mut_bytes().copy_from_slice(bytes);
+    };
+    let attempt = |engine: &mut Engine<Lanes>, receipt: &mut Receipt| {
+        whole::take(engine, pattern, Region::unbounded::<T>(), receipt, &mut read)
+    };
+    seek(handle, pattern, &mut receipt, attempt).await;
+    receipt.check()?;
+    receipt.buffer.iter().for_each(|bytes| read(bytes));
+    Ok((receipt.status, elements))
 }
 
 async fn recv_buffer<T: Plain>(
     handle: &impl Reach,
     pattern: Pattern,
 ) -> Result<(Status, Buffer<T>)> {
-    let attempt = |engine: &mut _| whole::take_buffer(engine, pattern);
-    seek(handle, pattern, attempt).await
+    let mut receipt = Receipt::BLANK;
+    let attempt = |engine: &mut Engine<Lanes>, receipt: &mut Receipt| {
+        whole::take_buffer(engine, pattern, Region::unbounded::<T>(), receipt)
+    };
+    seek(handle, pattern, &mut receipt, attempt).await;
+    receipt.check()?;
+    Ok((receipt.status, receipt.buffer.expect("it ends with an error or a buffer").cast()))
 }
 
 macro_rules! futures_of {
@@ -114,7 +105,11 @@ macro_rules! futures_of {
                 label: impl Into<Label>,
                 data: &[T],
             ) -> Result<()> {
-                flight::send(self, Key::new(to.into(), label.into()), data.as_bytes(), None).await
+                let key = Key::new(to.into(), label.into());
+                if self.enter(#[inline(always)] |visit| visit.try_send_short(key, data.as_bytes())) {
+                    return Ok(());
+                }
+                flight::send(self, key, data.as_bytes(), None).await
             }
 
             /// Like [`Endpoint::recv`]. Until the poll that ends it, the message keeps its place in
@@ -126,7 +121,19 @@ macro_rules! futures_of {
                 filter: impl Into<Filter>,
                 buffer: &mut [T],
             ) -> Result<Status> {
-                recv(self, Pattern::new(from.into(), filter.into()), buffer).await
+                let (pattern, mut receipt) = (Pattern::new(from.into(), filter.into()), Receipt::BLANK);
+                seek(self, pattern, &mut receipt, #[inline(always)] |engine, receipt| {
+                    let room = Region::of_mut(buffer);
+                    whole::take(engine, pattern, room, receipt, #[inline(always)] |bytes| {
+                        copy(&mut buffer.as_mut_bytes()[..bytes.len()], bytes)
+                    })
+                })
+                .await;
+                receipt.check()?;
+                if let Some(bytes) = &receipt.buffer {
+                    buffer.as_mut_bytes()[..bytes.len()].copy_from_slice(bytes);
+                }
+                Ok(receipt.status)
             }
 
             /// Like [`recv_async`](Self::recv_async), into a new vector of the message's length.

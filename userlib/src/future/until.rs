@@ -48,9 +48,9 @@ impl Place {
     pub fn poll<R>(
         &mut self,
         handle: &impl Reach,
-        goal: Goal,
+        goal: &Goal,
         context: &mut Context<'_>,
-        attempt: impl FnMut(&mut Engine<Lanes>, Look) -> Attempt<R>,
+        attempt: &mut impl FnMut(&mut Engine<Lanes>, Look) -> Attempt<R>,
     ) -> Poll<Option<R>> {
         let (waker, mut stale) = (context.waker(), None);
         let turn = handle.lend(
@@ -110,12 +110,18 @@ impl<H: Reach, R, F: FnMut(&mut Engine<Lanes>, Look) -> Attempt<R>> Future for U
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<R>> {
         let Until { handle, manner, goal, place, attempt } = self.get_mut();
         if *manner == Manner::Polled {
-            return place.poll(*handle, *goal, context, attempt);
+            return place.poll(*handle, goal, context, attempt);
         }
         let patience = goal.deadline.map_or(Patience::Forever, Patience::Until);
         Poll::Ready(handle.enter(
             #[inline(always)]
-            |visit| visit.wait(patience, attempt),
+            |visit| {
+                visit.wait(
+                    patience,
+                    #[inline(always)]
+                    |engine, look| attempt(engine, look),
+                )
+            },
         ))
     }
 }

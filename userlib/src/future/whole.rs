@@ -3,77 +3,116 @@
 use crate::matching::{Pattern, Slot};
 use crate::protocol::{Caught, Core, Engine, Payload, Region, Ripeness};
 use crate::station::Attempt;
-use crate::{Buffer, Error, Plain, Result, Status};
+use crate::{Buffer, Error, Result, Status};
 use unisono_drivers::Flush;
 use unisono_drivers::lanes::Lanes;
+use unisono_drivers::shm::Block;
+use unisono_uapi::{Rank, Tag};
 
-/// A message that has been received.
-pub enum Taken<R> {
-    /// What the reader made of it.
-    Read(R),
-    /// It is in this library buffer.
-    InBuffer(Status, Buffer),
+/// What a receive has come to. Attempts write it in place: a result that is passed up through each
+/// layer of a future is copied in each, which costs a short message more than all else.
+#[derive(Debug)]
+pub struct Receipt {
+    pub status: Status,
+    /// Holds the message, unless it was read.
+    pub buffer: Option<Buffer>,
+    pub error: Option<Error>,
+}
+
+impl Receipt {
+    pub const BLANK: Self = Self {
+        status: Status { source: Rank(0), tag: Tag(0), bytes: 0 },
+        buffer: None,
+        error: None,
+    };
+
+    #[cold]
+    pub fn fail(&mut self, error: Error) -> Attempt<()> {
+        self.error = Some(error);
+        Attempt::Done(())
+    }
+
+    #[inline(always)]
+    pub fn check(&mut self) -> Result<()> {
+        if self.error.is_none() { Ok(()) } else { self.error.take().map_or(Ok(()), Err) }
+    }
 }
 
 /// Takes the oldest message that `pattern` accepts, if it is whole, and else has it fetched. A later
 /// message from another sender may pass one that stands still. One that `room` does not hold is an
 /// error, and stays queued. `room` is only asked for its size.
 #[inline(always)]
-pub fn take<R>(
+pub fn take(
     engine: &mut Engine<Lanes>,
     pattern: Pattern,
     room: Region,
-    mut read: impl FnMut(Status, &[u8]) -> R,
-) -> Attempt<Result<Taken<R>>> {
+    receipt: &mut Receipt,
+    mut read: impl FnMut(&[u8]),
+) -> Attempt<()> {
     let room = Region { start: std::ptr::null_mut(), ..room };
+    let read_short = &mut {
+        #[inline(always)]
+        |status, bytes: &[u8]| {
+            receipt.status = status;
+            read(bytes)
+        }
+    };
     // SAFETY: the region is not real.
-    match unsafe { engine.catch(pattern, room, &mut read) } {
-        Caught::Read(result) => Attempt::Done(Ok(Taken::Read(result))),
+    match unsafe { engine.catch(pattern, room, read_short) } {
+        Caught::Read(()) => Attempt::Done(()),
         Caught::Nothing(has_moved) => Attempt::Pending(has_moved),
-        Caught::Queued(slot) => take_queued(engine, pattern, slot, room, read),
+        Caught::Queued(slot) => then_take(engine, pattern, slot, room, receipt, |core, slot| {
+            Ok(match (core.status_at(slot).bytes, core.take_whole(slot)) {
+                (_, Payload::Block(block)) => Some(block),
+                (len, Payload::Staged(bytes)) => {
+                    read(&bytes[..len]);
+                    core.recycle(bytes);
+                    None
+                }
+            })
+        }),
         Caught::Begun(_) => unreachable!("no receive begins without a region"),
     }
 }
 
-#[inline(never)]
-fn take_queued<R>(
+/// Like [`take`], and always leaves the message in a library buffer.
+pub fn take_buffer(
     engine: &mut Engine<Lanes>,
     pattern: Pattern,
-    oldest: Slot,
     room: Region,
-    mut read: impl FnMut(Status, &[u8]) -> R,
-) -> Attempt<Result<Taken<R>>> {
-    then_take(engine, pattern, oldest, room, |core, slot| {
-        let status = core.status_at(slot);
-        Ok(match core.take_whole(slot) {
-            Payload::Block(block) => Taken::InBuffer(status, Buffer::new(block, status.bytes)),
-            Payload::Staged(bytes) => {
-                let result = read(status, &bytes[..status.bytes]);
-                core.recycle(bytes);
-                Taken::Read(result)
-            }
-        })
+    receipt: &mut Receipt,
+) -> Attempt<()> {
+    let Some(oldest) = engine.core.find(pattern) else {
+        return Attempt::Pending(engine.progress(Flush::All));
+    };
+    then_take(engine, pattern, oldest, room, receipt, |core, slot| {
+        core.take_in_block(slot).map(Some)
     })
 }
 
 /// Has `receive` take a message, once one is whole.
-fn then_take<R>(
+#[inline(never)]
+fn then_take(
     engine: &mut Engine<Lanes>,
     pattern: Pattern,
     oldest: Slot,
     room: Region,
-    receive: impl FnOnce(&mut Core, Slot) -> Result<R>,
-) -> Attempt<Result<R>> {
-    match find_whole(engine, pattern, oldest, room) {
-        Ok(Attempt::Done(slot)) => {
-            let result = receive(&mut engine.core, slot);
-            engine.pump(Flush::All);
-            Attempt::Done(result)
-        }
-        Ok(Attempt::Pending(has_moved)) => Attempt::Pending(has_moved),
-        Err(Error::Withdrawn(_)) => Attempt::Pending(true),
-        Err(error) => Attempt::Done(Err(error)),
+    receipt: &mut Receipt,
+    receive: impl FnOnce(&mut Core, Slot) -> Result<Option<Block>>,
+) -> Attempt<()> {
+    let slot = match find_whole(engine, pattern, oldest, room) {
+        Ok(Attempt::Done(slot)) => slot,
+        Ok(Attempt::Pending(has_moved)) => return Attempt::Pending(has_moved),
+        Err(Error::Withdrawn(_)) => return Attempt::Pending(true),
+        Err(error) => return receipt.fail(error),
+    };
+    receipt.status = engine.core.status_at(slot);
+    match receive(&mut engine.core, slot) {
+        Ok(block) => receipt.buffer = block.map(|block| Buffer::new(block, receipt.status.bytes)),
+        Err(error) => return receipt.fail(error),
     }
+    engine.pump(Flush::All);
+    Attempt::Done(())
 }
 
 fn is_whole(core: &mut Core, slot: Slot, room: Region) -> Result<bool> {
@@ -106,19 +145,4 @@ fn find_whole(
         next = core.find_past(slot, pattern, &passed);
     }
     Ok(Attempt::Pending(engine.pump(Flush::All) || has_moved))
-}
-
-/// Like [`take`], into a library buffer.
-pub fn take_buffer<T: Plain>(
-    engine: &mut Engine<Lanes>,
-    pattern: Pattern,
-) -> Attempt<Result<(Status, Buffer<T>)>> {
-    let Some(oldest) = engine.core.find(pattern) else {
-        return Attempt::Pending(engine.progress(Flush::All));
-    };
-    then_take(engine, pattern, oldest, Region::unbounded::<T>(), |core, slot| {
-        let status = core.status_at(slot);
-        let block = core.take_in_block(slot)?;
-        Ok((status, Buffer::new(block, status.count::<T>())))
-    })
 }

@@ -1,7 +1,7 @@
 //! The forms in which a call runs: blocking, with a deadline, and in the background.
 
 use super::{Call, Group};
-use crate::collective::{CircleId, Pile, Task, TaskId, Work};
+use crate::collective::{CircleId, Pile, Task, TaskId};
 use crate::protocol::{Engine, Region};
 use crate::station::{Attempt, Patience, Visit};
 use crate::{Endpoint, Error, Result};
@@ -54,7 +54,7 @@ impl Staged {
             if !work.pile.is_null() {
                 work.pile = &raw mut (*staged.stage).concatenation;
             }
-            endpoint.visit().launch(circle, work)
+            endpoint.visit().start_task(circle, work)
         };
         (id, staged)
     }
@@ -106,17 +106,6 @@ impl Engine<Lanes> {
 }
 
 impl Visit<'_> {
-    /// # Safety
-    /// As for [`Engine::start_task`].
-    #[inline(always)]
-    unsafe fn launch(&mut self, circle: CircleId, work: Work<'_>) -> TaskId {
-        if work.rule.as_ref().is_some_and(|rule| rule.op().is_none()) {
-            self.expect_callbacks();
-        }
-        // SAFETY: the caller's promise.
-        unsafe { self.start_task(circle, work) }
-    }
-
     #[inline(never)]
     fn complete_task(&mut self, id: TaskId) -> Result<()> {
         self.await_task(id, Patience::Forever);
@@ -155,9 +144,6 @@ impl<'e> Group<'e> {
     #[inline(never)]
     fn run_as<const VERB: u8>(&self, task: &mut Task) -> Result<()> {
         let mut visit = self.endpoint.visit();
-        if task.calls_back() {
-            visit.expect_callbacks();
-        }
         let ((engine, habits), mut tries) = (visit.with_habits(), 0);
         task.work.verb = const { Verb::ALL[VERB as usize] };
         // SAFETY: the operation is done before this returns.
@@ -205,7 +191,7 @@ impl<'e> Group<'e> {
         'e: 'a,
     {
         // SAFETY: the caller's promise.
-        let id = unsafe { self.endpoint.visit().launch(self.circle, call.0.into_owned()) };
+        let id = unsafe { self.endpoint.visit().start_task(self.circle, call.0.into_owned()) };
         Pending { endpoint: self.endpoint, id, staged: None, buffers: PhantomData }
     }
 }

@@ -46,7 +46,7 @@ impl<H: Handle> Future for Running<'_, H> {
         let Running { handle, id, staged, place, .. } = self.get_mut();
         assert!(staged.is_some(), "the group operation has ended already");
         let goal = Goal { interest: Interest::Task(*id), deadline: None };
-        ready!(place.poll(handle, goal, context, |engine, _| engine.attempt_task(*id)));
+        ready!(place.poll(handle, &goal, context, &mut |engine, _| engine.attempt_task(*id)));
         let result = handle.enter(|visit| visit.groups().collect(*id));
         // SAFETY: the operation is done, and the call's borrows still hold.
         staged.take().into_iter().for_each(|staged| unsafe { staged.deliver() });

@@ -1,6 +1,6 @@
 //! Finding a mailbox, and posting to it.
 
-use super::codec::Draft;
+use super::codec::{Draft, fill_post, short_post_bytes};
 use super::naming::ask;
 use super::{Fault, key, label};
 use crate::future::flight;
@@ -95,6 +95,8 @@ impl<H: Handle> Address<H> {
     ///
     /// A mailbox that has gone discards the post and tells this rank, whose later posts fail with
     /// [`Fault::Closed`]. If its rank has gone, the error is [`Error::PeerGone`].
+    ///
+    /// `value` may be serialised more than once. If that calls this endpoint, the process aborts.
     #[inline(always)]
     pub fn post<T: Serialize + ?Sized>(&self, value: &T) -> Result<()> {
         self.post_by(value, None)
@@ -120,16 +122,37 @@ impl<H: Handle> Address<H> {
 
     #[inline(always)]
     fn post_by<T: Serialize + ?Sized>(&self, value: &T, deadline: Option<Instant>) -> Result<()> {
-        let (draft, key) = (Draft::of(Head::Post, value)?, key(self.id.rank, self.id.tag));
-        self.check_open()?;
-        if self.handle.enter(|visit| visit.try_send_short(key, &draft)) {
-            return Ok(());
-        }
-        self.post_slowly(&draft, deadline)
+        if self.try_post_short(value) { Ok(()) } else { self.post_slowly(value, deadline) }
+    }
+
+    /// Encodes `value` straight into a frame, if that can leave at once.
+    #[inline(always)]
+    fn try_post_short<T: Serialize + ?Sized>(&self, value: &T) -> bool {
+        let len = short_post_bytes(value).filter(|_| !self.has_gone.load(Relaxed));
+        let Some(len) = len else { return false };
+        let (key, mut is_filled) = (key(self.id.rank, self.id.tag), false);
+        self.handle.enter(
+            #[inline(always)]
+            |visit| {
+                visit.try_send_in_place(
+                    key,
+                    len,
+                    #[inline(always)]
+                    |room| is_filled = fill_post(room, value),
+                )
+            },
+        );
+        is_filled
     }
 
     #[inline(never)]
-    fn post_slowly(&self, payload: &[u8], deadline: Option<Instant>) -> Result<()> {
+    fn post_slowly<T: Serialize + ?Sized>(
+        &self,
+        value: &T,
+        deadline: Option<Instant>,
+    ) -> Result<()> {
+        let payload = &Draft::of(Head::Post, value)?[..];
+        self.check_open()?;
         if H::IS_SHARED {
             return block::<H, _>(self.post_polled(payload, deadline));
         }

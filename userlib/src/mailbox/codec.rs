@@ -1,9 +1,10 @@
 //! Values to bytes and back, in buffers that each thread reuses.
 //!
-//! Serde runs the program's code, so none of this happens inside the station.
+//! Serde runs the program's code, so only a short post is encoded inside the station.
 
 use super::{Fault, MAX_BODY_BYTES};
 use crate::Result;
+use crate::protocol::copy;
 use postcard::{Deserializer, de_flavors, ser_flavors};
 use serde::de::{self, Visitor};
 use serde::{Deserialize, Serialize};
@@ -35,9 +36,104 @@ impl Draft {
         draft.clear();
         draft.extend_from_slice(&room[..head.bytes()]);
         let writer = Writer { bytes: &mut draft, most: head.bytes() + MAX_BODY_BYTES };
-        postcard::serialize_with_flavor(value, writer).map_err(cannot_encode)?;
+        encode(value, writer).map_err(cannot_encode)?;
         Ok(draft)
     }
+}
+
+/// Postcard's own call is not inlined, which would keep `output` in memory.
+#[inline(always)]
+fn encode<T: Serialize + ?Sized, F: ser_flavors::Flavor>(
+    value: &T,
+    output: F,
+) -> postcard::Result<F::Output> {
+    let mut serializer = postcard::Serializer { output };
+    value.serialize(&mut serializer)?;
+    serializer.output.finalize()
+}
+
+/// The longest value that is worth a second pass, to encode it straight into a frame.
+const MOST_IN_PLACE_BYTES: usize = 32 << 10;
+
+/// Counts bytes, and gives up on a long value.
+struct Ruler(usize);
+
+impl ser_flavors::Flavor for Ruler {
+    type Output = usize;
+
+    #[inline(always)]
+    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
+        self.try_extend(&[byte])
+    }
+
+    #[inline(always)]
+    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
+        self.0 += bytes.len();
+        if self.0 <= MOST_IN_PLACE_BYTES {
+            Ok(())
+        } else {
+            Err(postcard::Error::SerializeBufferFull)
+        }
+    }
+
+    #[inline(always)]
+    fn finalize(self) -> postcard::Result<usize> {
+        Ok(self.0)
+    }
+}
+
+/// Fills a frame. It only stores, as a load of what it stored would wait for the last frame to
+/// reach another core.
+struct Filler<'a>(&'a mut [u8]);
+
+impl ser_flavors::Flavor for Filler<'_> {
+    /// Whether the frame is full.
+    type Output = bool;
+
+    #[inline(always)]
+    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
+        *self.0.split_off_first_mut().ok_or(postcard::Error::SerializeBufferFull)? = byte;
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
+        let room =
+            self.0.split_off_mut(..bytes.len()).ok_or(postcard::Error::SerializeBufferFull)?;
+        match (room, bytes) {
+            ([to], [from]) => *to = *from,
+            // A varint, which has just been written byte by byte.
+            (room, _) if bytes.len() < 8 => {
+                // SAFETY: it is a reference.
+                let load = |byte| unsafe { std::ptr::read_volatile(byte) };
+                room.iter_mut().zip(bytes).for_each(|(to, from)| *to = load(from));
+            }
+            (room, _) => copy(room, bytes),
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn finalize(self) -> postcard::Result<bool> {
+        Ok(self.0.is_empty())
+    }
+}
+
+/// The length of a post of `value`, if that is short.
+#[inline(always)]
+pub fn short_post_bytes<T: Serialize + ?Sized>(value: &T) -> Option<usize> {
+    encode(value, Ruler(Head::Post.bytes())).ok()
+}
+
+/// Writes a post of the [length](short_post_bytes) of `room`. If `value` has changed its mind since,
+/// it returns false, and leaves a payload that its receiver passes over.
+#[inline(always)]
+pub fn fill_post<T: Serialize + ?Sized>(room: &mut [u8], value: &T) -> bool {
+    let is_filled = encode(value, Filler(Head::Post.put(room))) == Ok(true);
+    if !is_filled {
+        Head::Declined.put(room);
+    }
+    is_filled
 }
 
 #[cold]

@@ -1,19 +1,19 @@
 //! A mailbox, as its owner has it.
 
-use super::letter::{Contents, Letter};
+use super::letter::Letter;
 use super::naming::ask;
-use super::{Address, Fault, MAX_BODY_BYTES, MailboxId, label, open_tag};
+use super::{Address, Fault, MailboxId, label, open_tag, tray};
 use crate::future::until::{Manner, block, until};
-use crate::future::whole::{self, Taken};
+use crate::future::whole::Receipt;
 use crate::matching::Pattern;
 use crate::names::{Answer, Name, Request, Space};
-use crate::protocol::{Engine, Interest, Region, copy};
+use crate::protocol::{Engine, Interest};
 use crate::station::{Attempt, Look, Patience};
-use crate::{Any, Error, Handle, Result, SharedEndpoint, Status};
+use crate::{Any, Error, Handle, Result, SharedEndpoint};
 use std::time::Instant;
 use unisono_drivers::Flush;
 use unisono_drivers::lanes::Lanes;
-use unisono_uapi::mailbox::{Head, MAX_HEAD_BYTES, mailbox_tag};
+use unisono_uapi::mailbox::{Head, mailbox_tag};
 
 /// Where posts, requests and broadcasts arrive. Those of one endpoint come in the order sent.
 ///
@@ -24,23 +24,10 @@ pub struct Mailbox<H: Handle = SharedEndpoint> {
     id: MailboxId,
     name: Option<Name>,
     groups: Vec<Name>,
-    /// Holds the latest short message. It only grows.
+    /// The latest letter.
+    receipt: Receipt,
     room: Vec<u8>,
 }
-
-/// Copies a message to the start of `room`.
-#[inline(always)]
-pub fn keep(room: &mut Vec<u8>, status: Status, bytes: &[u8]) -> Status {
-    if room.len() < bytes.len() {
-        room.resize(bytes.len(), 0);
-    }
-    copy(&mut room[..bytes.len()], bytes);
-    status
-}
-
-/// The longest payload.
-pub const ANY_PAYLOAD: Region =
-    Region { start: std::ptr::null_mut(), len: MAX_HEAD_BYTES + MAX_BODY_BYTES, unit: 1 };
 
 /// Looks once for a letter. A sender's death or bad bytes cost only that sender's message.
 #[inline(always)]
@@ -48,14 +35,19 @@ fn attempt(
     engine: &mut Engine<Lanes>,
     look: Look,
     pattern: Pattern,
+    receipt: &mut Receipt,
     room: &mut Vec<u8>,
-) -> Attempt<Result<Taken<Status>>> {
-    match whole::take(engine, pattern, ANY_PAYLOAD, |status, bytes| keep(room, status, bytes)) {
-        Attempt::Done(Err(error)) => pass_over(engine, pattern, error),
+) -> Attempt<()> {
+    let is_letter =
+        |head: Option<(Head, &[u8])>| matches!(head, Some((Head::Post | Head::Request(_), _)));
+    match tray::fill(engine, pattern, receipt, room) {
+        Attempt::Done(()) if receipt.error.is_some() || !is_letter(tray::open(receipt, room)) => {
+            pass_over(engine, pattern, receipt)
+        }
         Attempt::Pending(false) if look == Look::Stalled => {
             let core = &mut engine.core;
             match core.only_self_can_send(pattern) && core.find(pattern).is_none() {
-                true => Attempt::Done(Err(Error::Deadlock)),
+                true => receipt.fail(Error::Deadlock),
                 false => Attempt::Pending(false),
             }
         }
@@ -64,13 +56,13 @@ fn attempt(
 }
 
 #[cold]
-fn pass_over<R>(engine: &mut Engine<Lanes>, pattern: Pattern, error: Error) -> Attempt<Result<R>> {
-    match error {
-        Error::PeerGone { .. } => {}
-        Error::TooLong { message, .. } => {
+fn pass_over(engine: &mut Engine<Lanes>, pattern: Pattern, receipt: &mut Receipt) -> Attempt<()> {
+    match std::mem::replace(receipt, Receipt::BLANK).error {
+        None | Some(Error::PeerGone { .. }) => {}
+        Some(Error::TooLong { message, .. }) => {
             engine.core.discard_next(Pattern::new(message.source.into(), pattern.filter()));
         }
-        error => return Attempt::Done(Err(error)),
+        Some(error) => return receipt.fail(error),
     }
     Attempt::Pending(true)
 }
@@ -91,7 +83,8 @@ impl<H: Handle> Mailbox<H> {
     pub fn unnamed(endpoint: H) -> Result<Self> {
         let (rank, tag) = endpoint.enter(|it| (it.core.rank, open_tag(&mut it.core, mailbox_tag)));
         let id = MailboxId { rank, tag: tag? };
-        Ok(Self { handle: endpoint, id, name: None, groups: Vec::new(), room: Vec::new() })
+        let (name, groups, room) = Default::default();
+        Ok(Self { handle: endpoint, id, name, groups, receipt: Receipt::BLANK, room })
     }
 
     async fn claim(endpoint: H, text: &str, manner: Manner) -> Result<Self> {
@@ -119,14 +112,9 @@ impl<H: Handle> Mailbox<H> {
         Address::of(self.handle.clone(), self.id)
     }
 
-    #[inline(always)]
-    fn pattern(&self) -> Pattern {
-        Pattern::new(Any.into(), label(self.id.tag).into())
-    }
-
     /// Waits for the next letter. No other rank's death ends the wait, but on an unshared endpoint
     /// it fails with [`Error::Deadlock`] once no other rank is left, or can come.
-    #[inline]
+    #[inline(always)]
     pub fn recv(&mut self) -> Result<Letter<'_, H>> {
         self.recv_patiently(Patience::Forever)
     }
@@ -150,50 +138,62 @@ impl<H: Handle> Mailbox<H> {
 
     #[inline(always)]
     fn recv_patiently(&mut self, patience: Patience) -> Result<Letter<'_, H>> {
-        match patience {
-            Patience::Until(deadline) if H::IS_SHARED => {
-                return block::<H, _>(self.recv_polled(Some(deadline)));
-            }
-            Patience::Forever if H::IS_SHARED => return block::<H, _>(self.recv_polled(None)),
-            _ => {}
+        let pattern = self.begin();
+        let Self { handle, receipt, room, .. } = self;
+        if H::IS_SHARED && !matches!(patience, Patience::None) {
+            // A letter that is there already needs no executor.
+            let first = handle.enter(|visit| attempt(visit, Look::Quick, pattern, receipt, room));
+            let deadline = if let Patience::Until(it) = patience { Some(it) } else { None };
+            return match first {
+                Attempt::Done(()) => self.conclude(Some(())),
+                Attempt::Pending(_) => block::<H, _>(self.recv_polled(deadline)),
+            };
         }
-        let pattern = self.pattern();
-        loop {
-            let taken = self.handle.enter(
-                #[inline(always)]
-                |visit| {
-                    visit.wait(
-                        patience,
-                        #[inline(always)]
-                        |engine, look| attempt(engine, look, pattern, &mut self.room),
-                    )
-                },
-            );
-            let Some(taken) = taken else { return Err(Error::TimedOut) };
-            if let Some(contents) = self.open(taken?) {
-                return Ok(Letter::new(&self.handle, contents, &self.room));
-            }
-        }
+        let found = handle.enter(
+            #[inline(always)]
+            |visit| {
+                visit.wait(
+                    patience,
+                    #[inline(always)]
+                    |engine, look| attempt(engine, look, pattern, receipt, room),
+                )
+            },
+        );
+        self.conclude(found)
     }
 
     #[inline(always)]
     async fn recv_polled(&mut self, deadline: Option<Instant>) -> Result<Letter<'_, H>> {
-        let (pattern, manner) = (self.pattern(), Manner::Polled);
-        loop {
-            let once = |engine: &mut _, look| attempt(engine, look, pattern, &mut self.room);
-            let taken = until(&self.handle, manner, Interest::Message(pattern), deadline, once);
-            let Some(taken) = taken.await else { return Err(Error::TimedOut) };
-            if let Some(contents) = self.open(taken?) {
-                return Ok(Letter::new(&self.handle, contents, &self.room));
-            }
-        }
+        let pattern = self.begin();
+        let Self { handle, receipt, room, .. } = self;
+        let found = until(
+            handle,
+            Manner::Polled,
+            Interest::Message(pattern),
+            deadline,
+            #[inline(always)]
+            |engine: &mut _, look| attempt(engine, look, pattern, receipt, room),
+        )
+        .await;
+        self.conclude(found)
     }
 
-    /// A message that is no post or request is passed over.
+    /// Frees the last letter's buffer, and returns what the next must match.
     #[inline(always)]
-    fn open(&self, taken: Taken<Status>) -> Option<Contents> {
-        Contents::of(taken, &self.room)
-            .filter(|contents| matches!(contents.head, Head::Post | Head::Request(_)))
+    fn begin(&mut self) -> Pattern {
+        self.receipt.buffer = None;
+        Pattern::new(Any.into(), label(self.id.tag).into())
+    }
+
+    #[inline(always)]
+    fn conclude(&mut self, found: Option<()>) -> Result<Letter<'_, H>> {
+        self.receipt.check()?;
+        match found.and_then(|()| tray::open(&self.receipt, &self.room)) {
+            Some((head, body)) => {
+                Ok(Letter::new(&self.handle, self.receipt.status.source, head, body))
+            }
+            None => Err(Error::TimedOut),
+        }
     }
 
     /// Joins the [group](super::MailboxGroup) of this name. The mailbox gets every broadcast that

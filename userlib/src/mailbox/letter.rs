@@ -5,8 +5,7 @@ use super::key;
 use crate::future::Reach;
 use crate::future::flight::Cargo;
 use crate::future::until::Manner;
-use crate::future::whole::Taken;
-use crate::{Buffer, Handle, Result, SharedEndpoint, Status};
+use crate::{Handle, Result, SharedEndpoint};
 use serde::{Deserialize, Serialize};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,39 +15,15 @@ use unisono_uapi::{Rank, Tag};
 /// No ticket has this value.
 const NO_TICKET: u64 = 0;
 
-/// A well-formed message, in the receiver's room or in a buffer of its own.
-#[derive(Debug)]
-pub struct Contents {
-    pub head: Head,
-    status: Status,
-    buffer: Option<Buffer>,
-}
-
-impl Contents {
-    #[inline(always)]
-    pub fn of(taken: Taken<Status>, room: &[u8]) -> Option<Self> {
-        let (status, buffer) = match taken {
-            Taken::Read(status) => (status, None),
-            Taken::InBuffer(status, buffer) => (status, Some(buffer)),
-        };
-        let (head, _) = Head::split(&buffer.as_deref().unwrap_or(room)[..status.bytes])?;
-        Some(Self { head, status, buffer })
-    }
-
-    #[inline(always)]
-    pub fn body<'a>(&'a self, room: &'a [u8]) -> &'a [u8] {
-        &self.buffer.as_deref().unwrap_or(room)[self.head.bytes()..self.status.bytes]
-    }
-}
-
 /// A post, request or broadcast, which lies in its mailbox's reusable buffer.
 ///
 /// If a request is dropped unanswered, its sender gets [`Fault::Declined`](super::Fault::Declined).
 #[derive(Debug)]
 pub struct Letter<'a, H: Handle = SharedEndpoint> {
     handle: &'a H,
-    contents: Contents,
-    room: &'a [u8],
+    body: &'a [u8],
+    source: Rank,
+    is_request: bool,
     /// Atomic only so that a letter can be borrowed across an `await`. The sender takes one reply,
     /// however many threads race to give it.
     ticket: AtomicU64,
@@ -78,40 +53,40 @@ fn decline(handle: &impl Reach, to: Rank, ticket: Tag) {
 
 impl<'a, H: Handle> Letter<'a, H> {
     #[inline(always)]
-    pub(super) fn new(handle: &'a H, contents: Contents, room: &'a [u8]) -> Self {
-        let ticket = if let Head::Request(ticket) = contents.head { ticket.0 } else { NO_TICKET };
-        Self { handle, contents, room, ticket: ticket.into() }
+    pub(super) fn new(handle: &'a H, source: Rank, head: Head, body: &'a [u8]) -> Self {
+        let ticket = if let Head::Request(ticket) = head { ticket.0 } else { NO_TICKET };
+        Self { handle, body, source, is_request: ticket != NO_TICKET, ticket: ticket.into() }
     }
 
     /// The rank that sent it.
     #[inline]
     pub fn source(&self) -> Rank {
-        self.contents.status.source
+        self.source
     }
 
     /// Its encoded value.
     #[inline(always)]
-    pub fn bytes(&self) -> &[u8] {
-        self.contents.body(self.room)
+    pub fn bytes(&self) -> &'a [u8] {
+        self.body
     }
 
-    /// Its value, whose `&str` and `&[u8]` fields borrow from the letter. After
+    /// Its value, whose `&str` and `&[u8]` fields borrow from the mailbox. After
     /// [`Fault::Decode`](super::Fault::Decode) it can be read as another type.
     #[inline(always)]
-    pub fn read<'b, T: Deserialize<'b>>(&'b self) -> Result<T> {
+    pub fn read<T: Deserialize<'a>>(&self) -> Result<T> {
         decode(self.source(), self.bytes())
     }
 
     /// Like [`read`](Self::read), and a `String`, `Vec` or [`Bytes`](super::Bytes) keeps its memory.
     #[inline]
-    pub fn read_into<'b, T: Deserialize<'b>>(&'b self, place: &mut T) -> Result<()> {
+    pub fn read_into<T: Deserialize<'a>>(&self, place: &mut T) -> Result<()> {
         decode_into(self.source(), self.bytes(), place)
     }
 
     /// Whether its sender waits for a reply.
     #[inline]
     pub fn is_request(&self) -> bool {
-        self.contents.head != Head::Post
+        self.is_request
     }
 
     #[inline(always)]

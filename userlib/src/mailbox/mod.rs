@@ -29,6 +29,7 @@ mod inbox;
 mod letter;
 mod naming;
 mod request;
+mod tray;
 
 pub use address::{Address, MailboxId};
 pub use codec::Bytes;

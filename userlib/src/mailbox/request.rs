@@ -4,13 +4,11 @@
 //! tag, and is discarded as it arrives.
 
 use super::codec::{Draft, decode, decode_into};
-use super::inbox::{ANY_PAYLOAD, keep};
-use super::letter::Contents;
-use super::{Address, Fault, key, label, open_tag};
+use super::{Address, Fault, key, label, open_tag, tray};
 use crate::future::Reach;
 use crate::future::flight::{Cargo, Flight};
 use crate::future::until::{Manner, block, until};
-use crate::future::whole;
+use crate::future::whole::Receipt;
 use crate::matching::Pattern;
 use crate::protocol::{Engine, Interest};
 use crate::station::{Attempt, Look, Visit};
@@ -98,10 +96,9 @@ impl<H: Handle> Address<H> {
         let mut asking = Asking { handle, ticket, flight, is_over: false };
         let pattern = Pattern::new(rank.into(), label(ticket).into());
         // The request's buffer takes the reply.
-        let (room, has_gone) = (&mut *draft, &*self.has_gone);
+        let (room, has_gone, mut receipt) = (&mut *draft, &*self.has_gone, Receipt::BLANK);
         let attempt = |engine: &mut Engine<Lanes>, look| {
-            let read = |status, bytes: &[u8]| keep(room, status, bytes);
-            let has_moved = match whole::take(engine, pattern, ANY_PAYLOAD, read) {
+            let has_moved = match tray::fill(engine, pattern, &mut receipt, room) {
                 Attempt::Pending(has_moved)
                     if look != Look::Quick && engine.core.find(pattern).is_none() =>
                 {
@@ -112,15 +109,15 @@ impl<H: Handle> Address<H> {
             engine.core.awaited = Some(pattern);
             let closure = has_gone.load(Relaxed).then(|| Fault::Closed(rank).into());
             let error = closure.or_else(|| engine.core.loss_of(rank, holder));
-            error.map_or(Attempt::Pending(has_moved), |error| Attempt::Done(Err(error)))
+            error.map_or(Attempt::Pending(has_moved), |error| receipt.fail(error))
         };
         let taken =
             until(handle, manner, Interest::Message(pattern), Some(deadline), attempt).await;
         asking.is_over = true;
         drop(asking);
-        let Some(taken) = taken else { return Err(Error::TimedOut) };
-        match Contents::of(taken?, &draft) {
-            Some(contents) if contents.head == Head::Reply => read(rank, contents.body(&draft)),
+        taken.ok_or(Error::TimedOut).and_then(|()| receipt.check())?;
+        match tray::open(&receipt, &draft) {
+            Some((Head::Reply, body)) => read(rank, body),
             _ => Err(Fault::Declined(rank).into()),
         }
     }

@@ -39,15 +39,17 @@ impl<T> Gate<T> {
     /// Enters as the owner. Returns the value, and whether any of `notices` may be posted.
     ///
     /// # Safety
-    /// There is one owner, which must [`leave`](Self::leave) before it enters again, and not use
-    /// the value after that.
+    /// There is one owner, which must not use the value once it has [left](Self::leave). If it
+    /// enters while it is inside, the process aborts.
     #[inline(always)]
     #[expect(clippy::mut_from_ref)]
     pub unsafe fn enter(&self, notices: u32) -> (&mut T, bool) {
-        self.visits.store(self.visits.load(Relaxed) + 1, Relaxed);
+        let visits = self.visits.load(Relaxed);
+        self.visits.store(visits + 1, Relaxed);
         compiler_fence(SeqCst);
         // Pairs with the Release that clears CLAIMED in `claim`.
-        let is_flagged = self.flags.load(Acquire) & (CLAIMED | UNASSISTED | notices) != 0;
+        let flags = self.flags.load(Acquire) & (CLAIMED | UNASSISTED | notices);
+        let is_flagged = flags | (visits as u32 & 1) != 0;
         if is_flagged {
             self.wait_for_guest();
         }
@@ -57,6 +59,10 @@ impl<T> Gate<T> {
 
     #[cold]
     fn wait_for_guest(&self) {
+        if self.visits.load(Relaxed).is_multiple_of(2) {
+            eprintln!("unisono: an operator or a `Serialize` has called the endpoint that runs it");
+            std::process::abort();
+        }
         // Pairs with the fence in `claim`.
         fence(SeqCst);
         if self.flags.load(Acquire) & CLAIMED != 0 {

@@ -14,7 +14,6 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use unisono_drivers::{Doing, Flush, Nanos, now, unix};
-use unisono_uapi::status::Activity;
 
 /// A progress thread with unfinished operations polls for this long after anything has moved.
 const EAGER_SPIN: Nanos = 500_000;
@@ -112,7 +111,7 @@ fn stand_in(shared: &Shared, station: &mut Station, visits: u64) -> (Option<Nano
 fn serve(shared: &Shared, station: &mut Station, visits: u64) -> Option<Nanos> {
     shared.pace.stop();
     shared.tidy(station);
-    station.attend(Activity::Computing);
+    station.attend(station.activity_while_away());
     let mut spin_until = 0;
     loop {
         let has_moved = station.engine.progress(Flush::All);

@@ -42,15 +42,12 @@ const NUDGED: u32 = FIRST_NOTICE << 3;
 const READABLE: u32 = FIRST_NOTICE << 4;
 /// The keeper serves as a progress thread. This one is never taken down.
 const EAGER: u32 = FIRST_NOTICE << 5;
-
-/// An operation may run the program's code, which must not enter the gate again.
-const CALLING_BACK: u32 = FIRST_NOTICE << 6;
 /// Futures sleep or a poller is armed, and each visit must tell them what it has taken in.
-const WATCHED: u32 = FIRST_NOTICE << 7;
+const WATCHED: u32 = FIRST_NOTICE << 6;
 /// The keeper is to stand in now, and not only after an idle tick.
-const SUMMONED: u32 = FIRST_NOTICE << 8;
+const SUMMONED: u32 = FIRST_NOTICE << 7;
 /// The program sleeps on a poller, which wakes it when the keeper wakes.
-const POLLED: u32 = FIRST_NOTICE << 9;
+const POLLED: u32 = FIRST_NOTICE << 8;
 
 /// All that one thread at a time may touch.
 #[derive(Debug)]
@@ -106,27 +103,15 @@ impl Shared {
     /// Enters as the owner.
     ///
     /// # Safety
-    /// Only the endpoint calls this, from one thread at a time and never during a visit.
+    /// Only the endpoint calls this, from one thread at a time.
     #[inline(always)]
     pub unsafe fn visit(&self) -> Visit<'_> {
         // SAFETY: the caller's promise, and the visit leaves when dropped.
-        let (station, is_flagged) = unsafe { self.gate.enter(ORPHANS | ARMED | CALLING_BACK) };
+        let (station, is_flagged) = unsafe { self.gate.enter(ORPHANS | ARMED) };
         if is_flagged {
-            self.guard_against_reentry(station);
             self.tidy(station);
         }
         Visit { shared: self, station }
-    }
-
-    #[cold]
-    fn guard_against_reentry(&self, station: &mut Station) {
-        if !self.gate.has(CALLING_BACK) {
-        } else if self.gate.visits().is_multiple_of(2) {
-            eprintln!("unisono: a reduction's operator has called its own endpoint");
-            std::process::abort();
-        } else if !station.engine.groups().calls_back() {
-            self.gate.take(CALLING_BACK);
-        }
     }
 
     /// Brings the station up to date with what happened while nobody was inside.
@@ -184,11 +169,6 @@ pub struct Visit<'a> {
 impl Visit<'_> {
     pub fn endpoint_id(&self) -> u64 {
         self.shared.id
-    }
-
-    /// To be called before an operation starts that runs the program's code.
-    pub fn expect_callbacks(&self) {
-        self.shared.gate.post(CALLING_BACK);
     }
 
     pub fn control(&mut self) -> &mut Control {

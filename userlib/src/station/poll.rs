@@ -10,8 +10,11 @@ use unisono_drivers::lanes::Lanes;
 use unisono_drivers::{Flush, Nanos, Transport, now};
 use unisono_uapi::status::Activity;
 
-/// Attempts in one poll, while each moves something.
-const ATTEMPTS_PER_POLL: u32 = 32;
+/// Attempts in one poll, while each moves something. An endpoint's only future makes them all, as
+/// a trip through the executor takes as long as a message between cores.
+const ATTEMPTS_PER_POLL: u32 = 16;
+/// Polls between looks at the clock and at other peers, on a core of our own.
+const POLLS_PER_LOOK: u32 = 8;
 /// After so many futures in a row were ready at once, one yields, so that a flood of messages
 /// starves no other task.
 const LONGEST_STREAK: u32 = 128;
@@ -64,6 +67,7 @@ pub struct Vigil {
     streak: u32,
     /// The lookouts have just gone to sleep, and nobody has taken their place yet.
     is_ended: bool,
+    /// When a future last went to sleep.
     ended_at: Nanos,
 }
 
@@ -81,9 +85,9 @@ impl Visit<'_> {
     pub fn poll<R>(
         &mut self,
         own: &mut Option<Sleeper>,
-        goal: Goal,
+        goal: &Goal,
         (waker, stale): (&Waker, &mut Option<Waker>),
-        mut attempt: impl FnMut(&mut Engine<Lanes>, Look) -> Attempt<R>,
+        attempt: &mut impl FnMut(&mut Engine<Lanes>, Look) -> Attempt<R>,
     ) -> Turn<R> {
         let station = &mut *self.station;
         match *own {
@@ -95,13 +99,18 @@ impl Visit<'_> {
             _ => {}
         }
         station.engine.transport.flush(Flush::All);
+        let may_linger = station.vigil.polls_per_look > 0 && station.sleepers.is_alone(*own);
         // Each change that `look` makes is followed by another attempt.
         let mut verdict = None;
         let turn = 'poll: loop {
+            let look = if verdict.is_some() { Look::Thorough } else { Look::Quick };
             for _ in 0..ATTEMPTS_PER_POLL {
-                match attempt(&mut station.engine, Look::Thorough) {
+                match attempt(&mut station.engine, look) {
                     Attempt::Done(result) => break 'poll Turn::Ready(result),
                     Attempt::Pending(true) => station.vigil.since = 0,
+                    Attempt::Pending(false) if may_linger && look == Look::Quick => {
+                        std::hint::spin_loop()
+                    }
                     Attempt::Pending(false) => break,
                 }
             }
@@ -172,6 +181,14 @@ impl Station {
         Woken { has_keeper, ..Woken::take(self) }
     }
 
+    /// What the program does while the keeper stands in.
+    pub(super) fn activity_while_away(&self) -> Activity {
+        match self.sleepers.has_any() {
+            true => Activity::Waiting { quiet_ms: (now() - self.vigil.ended_at) / 1_000_000 },
+            false => Activity::Computing,
+        }
+    }
+
     #[inline]
     fn enrol(&mut self) -> Sleeper {
         self.vigil.streak = 0;
@@ -211,7 +228,7 @@ impl Station {
         &mut self,
         shared: &Shared,
         future: Sleeper,
-        goal: Goal,
+        goal: &Goal,
         waker: &Waker,
         is_over: bool,
     ) -> Turn<R> {
@@ -225,6 +242,7 @@ impl Station {
         }
         self.sleepers.lull(future, waker.clone(), goal.interest, goal.deadline, &mut self.engine);
         shared.gate.post(WATCHED);
+        self.vigil.ended_at = now();
         self.vigil.is_ended = !self.sleepers.has_lookout();
         Turn::Asleep
     }
@@ -244,10 +262,11 @@ impl Station {
             (vigil.since, vigil.next_probe) = (time, Habits::FIRST_PROBE);
         }
         let waited = time - vigil.since;
-        let (spins, is_hogged) = HABITS.with_borrow(|it| (it.spins_per_look(), it.is_hogged(time)));
-        vigil.polls_per_look = if self.spin == Some(0) { 0 } else { spins - 1 };
+        let (is_shared, is_hogged) =
+            HABITS.with_borrow(|it| (it.is_core_shared(), it.is_hogged(time)));
+        vigil.polls_per_look = if self.spin == Some(0) || is_shared { 0 } else { POLLS_PER_LOOK };
         if !has_moved && self.spin.is_some_and(|spin| waited >= spin || is_hogged) {
-            (vigil.polls_until_look, vigil.ended_at) = (0, time);
+            vigil.polls_until_look = 0;
             return None;
         }
         vigil.polls_until_look = vigil.polls_per_look;

@@ -64,6 +64,12 @@ impl Sleepers {
         self.table[future as usize].is_some()
     }
 
+    /// Whether no future is pending but `own`.
+    #[inline]
+    pub fn is_alone(&self, own: Option<Sleeper>) -> bool {
+        self.table.len() == usize::from(own.is_some())
+    }
+
     #[inline]
     pub fn has_lookout(&self) -> bool {
         self.lookouts != [None; 2]

@@ -137,8 +137,8 @@ impl Habits {
         }
     }
 
-    pub fn spins_per_look(&self) -> u32 {
-        self.spins_per_look
+    pub fn is_core_shared(&self) -> bool {
+        self.is_core_shared
     }
 
     /// Whether a thread that computes has the core, so that a wait should sleep.

@@ -48,7 +48,7 @@ fn a_name_is_one_mailboxs_until_that_is_dropped() {
             for name in [String::new(), "x".repeat(256)] {
                 assert!(fault(Mailbox::create(&*endpoint, &name)).to_string().contains("1 to 255"));
             }
-            assert!(poll_once(pin!(Mailbox::create_async(&*endpoint, "b"))).is_pending());
+            drop(poll_once(pin!(Mailbox::create_async(&*endpoint, "b"))));
             let _free_again = Mailbox::create(&*endpoint, "b")?;
             meet(endpoint)?;
             Mailbox::create(&*endpoint, "a")?.recv()?;
@@ -135,6 +135,23 @@ fn a_value_that_cannot_travel_or_be_read_is_refused() {
                 refused => assert!(!is_read && fault(refused).to_string().ends_with("too deeply")),
             }
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_value_that_changes_while_it_is_encoded_arrives_once() {
+    struct Growing(std::cell::Cell<usize>);
+    impl Serialize for Growing {
+        fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+            to.serialize_str(&"x".repeat(self.0.replace(self.0.get() + 1)))
+        }
+    }
+    run(1, |endpoint| {
+        let mut mailbox = Mailbox::unnamed(&*endpoint)?;
+        mailbox.address().post(&Growing(1.into()))?;
+        assert_eq!(mailbox.recv()?.read::<&str>()?, "xxx");
+        assert!(mailbox.try_recv()?.is_none());
         Ok(())
     });
 }
