@@ -98,7 +98,8 @@ impl Household<'_> {
 /// In a process of a named job, does as its standard input says.
 fn as_household() {
     if std::env::var_os("UNISONO_JOB").is_some() {
-        let endpoint = &unisono::init().unwrap();
+        let owned = unisono::init().unwrap();
+        let endpoint = &owned;
         let group = MailboxGroup::open(endpoint, "group").unwrap();
         let mut household = Household { endpoint, mailbox: None, address: None, group };
         println!("= joined");
@@ -106,6 +107,8 @@ fn as_household() {
             let answer = household.obey(&order.unwrap());
             println!("= {}", answer.unwrap_or_else(|error| error.to_string()));
         }
+        drop(household);
+        drop(owned);
         std::process::exit(0);
     }
 }
@@ -178,6 +181,13 @@ fn no_clients_death_troubles_a_server() {
     client.does("find server").tell("ask fresh");
     server.tell("answer").says("stale").tell("answer").says("fresh");
     client.says("FRESH");
+
+    // Nor does closing wait for the rest of a post that nobody wants.
+    client.does("begin").stop();
+    steady.does("post last");
+    server.tell("recv").says("last");
+    drop(server.0.launcher.stdin.take());
+    server.0.succeed();
 }
 
 #[test]

@@ -37,9 +37,9 @@ pub struct Cargo<'a> {
 
 impl<'a> Cargo<'a> {
     #[inline(always)]
-    pub fn new(bytes: &'a [u8], manner: Manner) -> Self {
-        // A thread that keeps the endpoint cannot wait for itself, so what it sends itself is buffered.
-        let mode = if manner == Manner::Inline { Mode::Withdrawable } else { Mode::Unshown };
+    pub fn new(bytes: &'a [u8], is_blocking: bool) -> Self {
+        // A thread that blocks cannot receive, so what it sends its own rank is buffered.
+        let mode = if is_blocking { Mode::Withdrawable } else { Mode::Unshown };
         Self { bytes, copy: None, mode }
     }
 }
@@ -124,8 +124,7 @@ pub async fn send(
     bytes: &[u8],
     deadline: Option<Instant>,
 ) -> Result<()> {
-    let launch =
-        |visit: &mut Visit<'_>| visit.launch_send(key, &mut Cargo::new(bytes, Manner::Polled));
+    let launch = |visit: &mut Visit<'_>| visit.launch_send(key, &mut Cargo::new(bytes, false));
     let Some(mut flight) = handle.enter(launch)? else { return Ok(()) };
     match flight.end(handle, Manner::Polled, deadline).await {
         Some(result) => result,

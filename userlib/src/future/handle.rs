@@ -1,7 +1,7 @@
 //! The ways to hold an endpoint, so that what is built on one is written once for all.
 
 use crate::Endpoint;
-use crate::station::Visit;
+use crate::station::{Orphan, Visit, leave_orphan};
 use std::rc::Rc;
 
 /// A hold on an endpoint: `&Endpoint` or `Rc<Endpoint>` on one thread, which take no lock, and
@@ -34,10 +34,19 @@ pub(crate) trait Reach {
         )
     }
 
-    /// Like [`enter`](Self::enter), for a destructor, which must not panic.
+    fn endpoint_id(&self) -> u64 {
+        self.reach(|endpoint| endpoint.shared.id)
+    }
+
+    /// Like [`enter`](Self::enter), for a destructor, which must not panic. If a loan has ended,
+    /// `work` is left to the endpoint.
     #[inline(always)]
-    fn tidy<R>(&self, work: impl FnOnce(&mut Visit<'_>) -> R) -> Option<R> {
-        self.lend(false, |endpoint| work(&mut endpoint.visit()))
+    fn tidy(&self, work: impl FnOnce(&mut Visit<'_>) + Send + 'static) {
+        let mut work = Some(work);
+        self.lend(false, |endpoint| work.take().map(|work| work(&mut endpoint.visit())));
+        if let Some(work) = work {
+            leave_orphan(self.endpoint_id(), Orphan::Chore(Box::new(work)));
+        }
     }
 }
 
@@ -61,6 +70,10 @@ impl<H: Reach> Reach for &H {
     #[inline(always)]
     fn lend<R>(&self, is_polite: bool, work: impl FnOnce(&Endpoint) -> R) -> Option<R> {
         H::lend(self, is_polite, work)
+    }
+
+    fn endpoint_id(&self) -> u64 {
+        H::endpoint_id(self)
     }
 }
 

@@ -171,7 +171,7 @@ macro_rules! futures_of {
                 from: impl Into<Source>,
                 filter: impl Into<Filter>,
             ) -> Result<Matched> {
-                let id = self.reach(|endpoint| endpoint.shared.id);
+                let id = self.endpoint_id();
                 let pattern = Pattern::new(from.into(), filter.into());
                 seek_queued(self, pattern, |core, slot| Matched::claim(id, core, slot)).await
             }

@@ -17,6 +17,7 @@ pub struct SharedEndpoint {
     inner: Arc<ReentrantMutex<Inner>>,
     rank: Rank,
     size: u32,
+    id: u64,
 }
 
 #[derive(Debug)]
@@ -43,15 +44,16 @@ impl Drop for Loan {
 impl Endpoint {
     /// Makes this an endpoint for many threads and tasks.
     pub fn into_shared(self) -> SharedEndpoint {
-        let (rank, size) = (self.rank(), self.size());
-        SharedEndpoint { inner: Arc::new(Inner::Owned(self).into()), rank, size }
+        let (rank, size, id) = (self.rank(), self.size(), self.shared.id);
+        SharedEndpoint { inner: Arc::new(Inner::Owned(self).into()), rank, size, id }
     }
 
-    /// Shares this endpoint while `body` runs. A clone that is used after that panics.
+    /// Shares this endpoint while `body` runs. After that, a clone or mailbox can only be dropped:
+    /// using it panics.
     pub fn share<R>(&mut self, body: impl FnOnce(&SharedEndpoint) -> R) -> R {
-        let (rank, size) = (self.rank(), self.size());
+        let (rank, size, id) = (self.rank(), self.size(), self.shared.id);
         let inner = Arc::new(Inner::Lent(Cell::new(Some(self.into()))).into());
-        body(&Loan(SharedEndpoint { inner, rank, size }).0)
+        body(&Loan(SharedEndpoint { inner, rank, size, id }).0)
     }
 }
 
@@ -70,6 +72,10 @@ impl Reach for SharedEndpoint {
             ReentrantMutexGuard::unlock_fair(guard);
         }
         Some(result)
+    }
+
+    fn endpoint_id(&self) -> u64 {
+        self.id
     }
 }
 
@@ -101,7 +107,14 @@ impl SharedEndpoint {
         label: impl Into<Label>,
         data: &[T],
     ) -> Result<()> {
-        block_on(self.send_async(to, label, data))
+        match to.into() {
+            // It is buffered, and so waits for nobody.
+            to if to == self.rank => {
+                let label = label.into();
+                self.with(|endpoint| endpoint.send(to, label, data))
+            }
+            to => block_on(self.send_async(to, label, data)),
+        }
     }
 
     /// Like [`Endpoint::recv`].

@@ -74,7 +74,7 @@ impl Place {
     #[inline(always)]
     pub fn vacate(&mut self, handle: &impl Reach) {
         if let Some(future) = self.0.take() {
-            drop(handle.tidy(|visit| visit.forget_future(future)));
+            handle.tidy(move |visit| visit.forget_future(future));
         }
     }
 }

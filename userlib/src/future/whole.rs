@@ -7,7 +7,11 @@ use crate::{Buffer, Error, Result, Status};
 use unisono_drivers::Flush;
 use unisono_drivers::lanes::Lanes;
 use unisono_drivers::shm::Block;
+use unisono_uapi::frame::EAGER_LIMIT;
 use unisono_uapi::{Rank, Tag};
+
+/// Past the first two, long messages are fetched side by side only up to this total.
+const MOST_FETCHED_BYTES: usize = 64 << 20;
 
 /// What a receive has come to. Attempts write it in place: a result that is passed up through each
 /// layer of a future is copied in each, which costs a short message more than all else.
@@ -103,7 +107,7 @@ fn then_take(
     let slot = match find_whole(engine, pattern, oldest, room) {
         Ok(Attempt::Done(slot)) => slot,
         Ok(Attempt::Pending(has_moved)) => return Attempt::Pending(has_moved),
-        Err(Error::Withdrawn(_)) => return Attempt::Pending(true),
+        Err(Error::Withdrawn(_)) => return passed_over(engine),
         Err(error) => return receipt.fail(error),
     };
     receipt.status = engine.core.status_at(slot);
@@ -113,6 +117,14 @@ fn then_take(
     }
     engine.pump(Flush::All);
     Attempt::Done(())
+}
+
+/// Ends an attempt that has dropped a dead message. The next may be queued already, and so would
+/// wake nobody.
+#[cold]
+pub fn passed_over(engine: &mut Engine<Lanes>) -> Attempt<()> {
+    engine.core.interests.upheavals += 1;
+    Attempt::Pending(true)
 }
 
 fn is_whole(core: &mut Core, slot: Slot, room: Region) -> Result<bool> {
@@ -130,19 +142,34 @@ fn find_whole(
     oldest: Slot,
     room: Region,
 ) -> Result<Attempt<Slot>> {
-    if is_whole(&mut engine.core, oldest, room)? {
-        return Ok(Attempt::Done(oldest));
+    match is_whole(&mut engine.core, oldest, room) {
+        Ok(true) => return Ok(Attempt::Done(oldest)),
+        Ok(false) => {}
+        Err(Error::Io(_)) if pattern.source().is_none() => {}
+        Err(error) => return Err(error),
     }
     let has_moved = engine.progress(Flush::All);
-    // A sender that is stopped in the middle of a message must not hold up the others.
-    let (core, mut passed) = (&mut engine.core, Vec::new());
+    // A sender that is stopped in the middle of a message must not hold up the others, and nor
+    // must one whose message there is no memory for.
+    let (core, mut passed, mut lack) = (&mut engine.core, Vec::new(), None);
+    let (mut fetches, mut fetched_bytes) = (0, 0usize);
     let mut next = core.find(pattern).filter(|_| pattern.source().is_none());
     while let Some(slot) = next {
-        if is_whole(core, slot, room)? {
-            return Ok(Attempt::Done(slot));
+        let Status { source, bytes, .. } = core.status_at(slot);
+        let total = fetched_bytes.saturating_add(bytes);
+        if fetches < 2 || bytes <= EAGER_LIMIT || total <= MOST_FETCHED_BYTES {
+            match is_whole(core, slot, room) {
+                Ok(true) => return Ok(Attempt::Done(slot)),
+                Ok(false) => (fetches, fetched_bytes) = (fetches + 1, total),
+                Err(error @ Error::Io(_)) => lack = Some(error),
+                Err(error) => return Err(error),
+            }
         }
-        passed.push(core.status_at(slot).source);
+        passed.push(source);
         next = core.find_past(slot, pattern, &passed);
     }
-    Ok(Attempt::Pending(engine.pump(Flush::All) || has_moved))
+    match lack.filter(|_| fetches == 0) {
+        Some(error) => Err(error),
+        None => Ok(Attempt::Pending(engine.pump(Flush::All) || has_moved)),
+    }
 }

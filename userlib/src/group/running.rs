@@ -58,10 +58,10 @@ impl<H: Handle> Drop for Running<'_, H> {
     fn drop(&mut self) {
         self.place.vacate(&self.handle);
         if let Some(staged) = self.staged.take() {
-            // If the endpoint is out of reach, the stage leaks, as the operation may still use it.
-            self.handle.tidy(|visit| {
-                visit.groups().give_up(self.id);
-                staged.orphan(visit, self.id)
+            let id = self.id;
+            self.handle.tidy(move |visit| {
+                visit.groups().give_up(id);
+                staged.orphan(visit, id)
             });
         }
     }
@@ -156,7 +156,8 @@ impl SharedGroup {
 impl Drop for SharedGroup {
     fn drop(&mut self) {
         if !self.is_world {
-            self.endpoint.tidy(|visit| visit.leave(self.circle, true));
+            let circle = self.circle;
+            self.endpoint.tidy(move |visit| visit.leave(circle, true));
         }
     }
 }

@@ -6,7 +6,7 @@ use super::{Fault, key, label};
 use crate::future::flight;
 use crate::future::until::{Manner, block};
 use crate::names::{Answer, Holder, Name, Request, Space};
-use crate::{Error, Handle, Result, SharedEndpoint};
+use crate::{Endpoint, Error, Handle, Result, SharedEndpoint};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -122,7 +122,12 @@ impl<H: Handle> Address<H> {
 
     #[inline(always)]
     fn post_by<T: Serialize + ?Sized>(&self, value: &T, deadline: Option<Instant>) -> Result<()> {
-        if self.try_post_short(value) { Ok(()) } else { self.post_slowly(value, deadline) }
+        // A shared endpoint's lock must not be held while the value takes one of the program's.
+        if !H::IS_SHARED && self.try_post_short(value) {
+            Ok(())
+        } else {
+            self.post_slowly(value, deadline)
+        }
     }
 
     /// Encodes `value` straight into a frame, if that can leave at once.
@@ -153,10 +158,11 @@ impl<H: Handle> Address<H> {
     ) -> Result<()> {
         let payload = &Draft::of(Head::Post, value)?[..];
         self.check_open()?;
-        if H::IS_SHARED {
+        let (to, label) = (self.id.rank, label(self.id.tag));
+        // What a rank sends itself is buffered, so that waits for nobody.
+        if H::IS_SHARED && to != self.handle.reach(Endpoint::rank) {
             return block::<H, _>(self.post_polled(payload, deadline));
         }
-        let (to, label) = (self.id.rank, label(self.id.tag));
         let sent = self.handle.reach(|endpoint| match deadline {
             Some(deadline) => endpoint.send_until(to, label, payload, deadline),
             None => endpoint.send(to, label, payload),

@@ -75,7 +75,7 @@ impl<H: Handle> MailboxGroup<H> {
     /// Sends `value` to every member, and returns how many there are. It first waits until the
     /// last broadcast has left for all, so the slowest member sets the pace.
     pub fn broadcast<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<usize> {
-        block::<H, _>(self.spread(Draft::of(Head::Post, value), Manner::blocking::<H>(), None))
+        block::<H, _>(self.spread(Draft::of(Head::Post, value), true, None))
     }
 
     /// Like [`broadcast`](Self::broadcast), and fails with [`Error::TimedOut`] at `deadline`.
@@ -84,8 +84,7 @@ impl<H: Handle> MailboxGroup<H> {
         value: &T,
         deadline: Instant,
     ) -> Result<usize> {
-        let manner = Manner::blocking::<H>();
-        block::<H, _>(self.spread(Draft::of(Head::Post, value), manner, Some(deadline)))
+        block::<H, _>(self.spread(Draft::of(Head::Post, value), true, Some(deadline)))
     }
 
     /// Like [`broadcast`](Self::broadcast). The message leaves in the poll that ends the future.
@@ -93,16 +92,17 @@ impl<H: Handle> MailboxGroup<H> {
         &'a mut self,
         value: &T,
     ) -> impl Future<Output = Result<usize>> + use<'a, H, T> {
-        self.spread(Draft::of(Head::Post, value), Manner::Polled, None)
+        self.spread(Draft::of(Head::Post, value), false, None)
     }
 
     async fn spread(
         &mut self,
         draft: Result<Draft>,
-        manner: Manner,
+        is_blocking: bool,
         deadline: Option<Instant>,
     ) -> Result<usize> {
-        let draft = draft?;
+        let (draft, manner) =
+            (draft?, if is_blocking { Manner::blocking::<H>() } else { Manner::Polled });
         while let Some(flight) = self.backlog.last_mut() {
             // A failure says that the member has gone.
             let _ = flight.end(&self.handle, manner, deadline).await.ok_or(Error::TimedOut)?;
@@ -113,7 +113,7 @@ impl<H: Handle> MailboxGroup<H> {
             for alike in self.members.chunk_by(|one, other| one.rank == other.rank) {
                 visit.core.check_room(alike[0].rank, alike.len())?;
             }
-            let (mut cargo, mut reached) = (Cargo::new(&draft, manner), 0);
+            let (mut cargo, mut reached) = (Cargo::new(&draft, is_blocking), 0);
             for member in &self.members {
                 if let Some(flight) =
                     visit.launch_send_unless_gone(key(member.rank, member.tag), &mut cargo)
@@ -155,6 +155,7 @@ impl<H: Handle> MailboxGroup<H> {
 
 impl<H: Handle> Drop for MailboxGroup<H> {
     fn drop(&mut self) {
-        self.handle.tidy(|visit| visit.core.names.tell(Request::Unwatch(self.name.clone())));
+        let unwatch = Request::Unwatch(self.name.clone());
+        self.handle.tidy(move |visit| visit.core.names.tell(unwatch));
     }
 }

@@ -4,7 +4,7 @@ use super::letter::Letter;
 use super::naming::ask;
 use super::{Address, Fault, MailboxId, label, open_tag, tray};
 use crate::future::until::{Manner, block, until};
-use crate::future::whole::Receipt;
+use crate::future::whole::{self, Receipt};
 use crate::matching::Pattern;
 use crate::names::{Answer, Name, Request, Space};
 use crate::protocol::{Engine, Interest};
@@ -64,7 +64,7 @@ fn pass_over(engine: &mut Engine<Lanes>, pattern: Pattern, receipt: &mut Receipt
         }
         Some(error) => return receipt.fail(error),
     }
-    Attempt::Pending(true)
+    whole::passed_over(engine)
 }
 
 impl<H: Handle> Mailbox<H> {
@@ -235,10 +235,10 @@ impl<H: Handle> Mailbox<H> {
 
 impl<H: Handle> Drop for Mailbox<H> {
     fn drop(&mut self) {
-        let (tag, name, groups) = (self.id.tag, self.name.take(), self.groups.drain(..));
-        self.handle.tidy(|visit| {
+        let (tag, name, groups) = (self.id.tag, self.name.take(), std::mem::take(&mut self.groups));
+        self.handle.tidy(move |visit| {
             let release = name.map(|name| Request::Release(name, tag.0));
-            let leaves = groups.map(|group| Request::Leave(group, tag.0));
+            let leaves = groups.into_iter().map(|group| Request::Leave(group, tag.0));
             leaves.chain(release).for_each(|request| visit.core.names.tell(request));
             visit.core.close_tag(tag);
             visit.pump(Flush::All);

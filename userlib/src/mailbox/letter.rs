@@ -4,7 +4,7 @@ use super::codec::{Draft, decode, decode_into};
 use super::key;
 use crate::future::Reach;
 use crate::future::flight::Cargo;
-use crate::future::until::Manner;
+use crate::station::Visit;
 use crate::{Handle, Result, SharedEndpoint};
 use serde::{Deserialize, Serialize};
 use std::sync::atomic::AtomicU64;
@@ -41,14 +41,13 @@ pub struct Replier<H: Handle = SharedEndpoint> {
 
 /// Never waits and never fails: a client that is slow or gone is no trouble of the server's.
 #[inline(always)]
-fn answer(handle: &impl Reach, to: Rank, ticket: Tag, payload: &[u8]) {
-    let mut cargo = Cargo::new(payload, Manner::Polled);
-    drop(handle.tidy(|visit| visit.launch_send_unless_gone(key(to, ticket), &mut cargo)));
+fn answer(visit: &mut Visit<'_>, to: Rank, ticket: Tag, payload: &[u8]) {
+    visit.launch_send_unless_gone(key(to, ticket), &mut Cargo::new(payload, false));
 }
 
 #[cold]
 fn decline(handle: &impl Reach, to: Rank, ticket: Tag) {
-    answer(handle, to, ticket, &[Head::Declined.kind()]);
+    handle.tidy(move |visit| answer(visit, to, ticket, &[Head::Declined.kind()]));
 }
 
 impl<'a, H: Handle> Letter<'a, H> {
@@ -102,7 +101,7 @@ impl<'a, H: Handle> Letter<'a, H> {
     pub fn reply<T: Serialize + ?Sized>(&self, value: &T) -> Result<()> {
         let draft = Draft::of(Head::Reply, value)?;
         if let Some(ticket) = self.take_ticket() {
-            answer(self.handle, self.source(), ticket, &draft);
+            self.handle.enter(|visit| answer(visit, self.source, ticket, &draft));
         }
         Ok(())
     }
@@ -127,7 +126,7 @@ impl<H: Handle> Replier<H> {
     pub fn reply<T: Serialize + ?Sized>(mut self, value: &T) -> Result<()> {
         let draft = Draft::of(Head::Reply, value)?;
         if let Some(ticket) = self.ticket.take() {
-            answer(&self.handle, self.to, ticket, &draft);
+            self.handle.enter(|visit| answer(visit, self.to, ticket, &draft));
         }
         Ok(())
     }

@@ -16,7 +16,8 @@ struct Asked<'h, H: Reach>(&'h H, Ticket);
 
 impl<H: Reach> Drop for Asked<'_, H> {
     fn drop(&mut self) {
-        self.0.tidy(|visit| visit.core.names.abandon(self.1));
+        let ticket = self.1;
+        self.0.tidy(move |visit| visit.core.names.abandon(ticket));
     }
 }
 

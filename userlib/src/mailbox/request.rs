@@ -34,11 +34,12 @@ struct Asking<'h, H: Reach> {
 impl<H: Reach> Drop for Asking<'_, H> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.handle.tidy(|visit| {
-            if let Some(flight) = self.flight.as_mut().filter(|_| self.is_over) {
+        let (ticket, flight) = (self.ticket, self.flight.take().filter(|_| self.is_over));
+        self.handle.tidy(move |visit| {
+            if let Some(mut flight) = flight {
                 let _ = flight.withdraw(visit);
             }
-            visit.core.close_tag(self.ticket);
+            visit.core.close_tag(ticket);
             visit.pump(Flush::All);
         });
     }
@@ -134,8 +135,10 @@ impl<H: Handle> Address<H> {
         let ticket = open_tag(&mut visit.core, ticket_tag)?;
         Head::Request(ticket).put(draft);
         let holder = visit.core.holder_of(self.id.rank);
-        let sent =
-            visit.launch_send(key(self.id.rank, self.id.tag), &mut Cargo::new(draft, manner));
+        let sent = visit.launch_send(
+            key(self.id.rank, self.id.tag),
+            &mut Cargo::new(draft, manner == Manner::Inline),
+        );
         Ok((ticket, holder, sent.inspect_err(|_| visit.core.close_tag(ticket))?))
     }
 }

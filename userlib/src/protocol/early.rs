@@ -82,6 +82,11 @@ impl Core {
         Ok(())
     }
 
+    /// The fetches that closing need not wait for: no device can reach their buffers.
+    pub(super) fn idle_fetches(&self) -> usize {
+        self.fetches.keys().filter(|&&id| !self.ops[id as usize].is_lent).count()
+    }
+
     /// The next message after `slot` that `pattern` accepts, from none of `senders`.
     pub fn find_past(&self, slot: Slot, pattern: Pattern, senders: &[Rank]) -> Option<Slot> {
         self.unexpected.find_after(slot, |key| pattern.accepts(key) && !senders.contains(&key.peer))

@@ -43,7 +43,7 @@ impl<T: Transport> Engine<T> {
 
     /// Whether a closing endpoint has nothing left to wait for.
     pub fn is_drained(&self) -> bool {
-        self.core.ops.is_empty() && self.is_flushed()
+        self.core.ops.len() == self.core.idle_fetches() && self.is_flushed()
     }
 }
 

@@ -22,6 +22,7 @@ use crate::{Gone, Settings};
 use gate::{FIRST_NOTICE, Gate};
 use pace::Pace;
 use std::io;
+use std::mem::{ManuallyDrop, take};
 use std::ops::{Deref, DerefMut};
 use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
@@ -121,14 +122,17 @@ impl Shared {
             station.engine.transport.disarm();
         }
         if self.gate.take(ORPHANS) {
-            let core = &mut station.engine.core;
-            for orphan in self.orphans.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
+            let orphans = take(&mut *self.orphans.lock().unwrap_or_else(PoisonError::into_inner));
+            // The caller is inside already, and leaves by itself.
+            let mut visit = ManuallyDrop::new(Visit { shared: self, station });
+            for orphan in orphans {
                 match orphan {
-                    Orphan::Request(id, buffer) => core.abandon(id, buffer),
+                    Orphan::Request(id, buffer) => visit.core.abandon(id, buffer),
                     Orphan::Message(held) => {
-                        let message = core.redeem(held);
-                        core.discard(message);
+                        let message = visit.core.redeem(held);
+                        visit.core.discard(message);
                     }
+                    Orphan::Chore(chore) => chore(&mut visit),
                 }
             }
         }

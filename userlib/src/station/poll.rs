@@ -137,12 +137,12 @@ impl Visit<'_> {
         turn
     }
 
-    /// Forgets a pending future. The waker must be dropped outside the station.
-    pub fn forget_future(&mut self, future: Sleeper) -> Option<Waker> {
+    /// Forgets a pending future. Its waker is dropped once the station is left.
+    pub fn forget_future(&mut self, future: Sleeper) {
         let Station { sleepers, engine, .. } = &mut *self.station;
         let waker = sleepers.rouse(future, engine);
+        sleepers.spent.extend(waker);
         sleepers.release(future);
-        waker
     }
 }
 
@@ -150,6 +150,7 @@ impl Visit<'_> {
 #[derive(Default)]
 pub(super) struct Woken {
     futures: (Option<Waker>, Vec<Waker>),
+    _spent: Vec<Waker>,
     has_keeper: bool,
 }
 
@@ -157,7 +158,7 @@ impl Woken {
     pub fn take(station: &mut Station) -> Self {
         let woken = &mut station.sleepers.woken;
         let futures = (woken.pop(), if woken.is_empty() { Vec::new() } else { woken.split_off(0) });
-        Self { futures, has_keeper: false }
+        Self { futures, _spent: std::mem::take(&mut station.sleepers.spent), has_keeper: false }
     }
 
     pub fn wake(self, shared: &Shared) {

@@ -1,6 +1,6 @@
 //! The process's open endpoints, for the two callers that hold none: a dropped request, and `exit`.
 
-use super::{ORPHANS, Shared};
+use super::{ORPHANS, Shared, Visit};
 use crate::protocol::{Held, OpId};
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
@@ -17,6 +17,8 @@ const EXIT_PATIENCE: Nanos = 5_000_000_000;
 pub enum Orphan {
     Request(OpId, Box<dyn Send>),
     Message(Held),
+    /// What a destructor could not do itself.
+    Chore(Box<dyn FnOnce(&mut Visit<'_>) + Send>),
 }
 
 impl std::fmt::Debug for Orphan {

@@ -43,6 +43,8 @@ pub struct Sleepers {
     next_watch: Nanos,
     /// To be woken once the station is left, as a waker may run any code.
     pub woken: Vec<Waker>,
+    /// Likewise to be dropped.
+    pub spent: Vec<Waker>,
     latest_woken: Option<Sleeper>,
 }
 

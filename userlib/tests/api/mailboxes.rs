@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Barrier;
-use unisono::future::block_on_until;
+use unisono::future::{Poller, block_on_until};
 use unisono::mailbox::{Address, Bytes, Fault, Mailbox, MailboxGroup, MailboxId};
 use unisono::settings::Bulk;
 use unisono::testing::{run, run_with};
-use unisono::{Any, Context, Endpoint, Error, Label, Rank, Result, Settings};
+use unisono::{Any, Context, Endpoint, Error, Label, Rank, Result, Settings, SharedEndpoint};
 
 #[track_caller]
 fn fault<T>(result: Result<T>) -> Fault {
@@ -168,6 +168,53 @@ fn bad_bytes_are_passed_over() {
         }
         address.post("good")?;
         assert_eq!(mailbox.recv()?.read::<&str>()?, "good");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_letter_behind_many_dead_ones_wakes_its_future() {
+    for settings in each_way() {
+        run_with(1, &settings, |endpoint| {
+            let mut mailbox = Mailbox::unnamed(&*endpoint)?;
+            let address = mailbox.address();
+            address.post(&address.id())?;
+            let (_, tag) = mailbox.recv()?.read::<(u32, u64)>()?;
+            let label = Label::new(Context::MAILBOXES, tag);
+            (0..200).try_for_each(|_| endpoint.send(0, label, &[9u8]))?;
+            address.post("good")?;
+            endpoint.send::<u8>(0, 0, &[]).and_then(|()| endpoint.probe(0, 0))?;
+            assert_eq!(finish(mailbox.recv_async())?.read::<&str>()?, "good");
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_thread_can_send_its_own_shared_endpoint_a_long_message() {
+    run(1, |endpoint| {
+        endpoint.share(|shared| {
+            let (mut mailbox, long) = (Mailbox::unnamed(shared)?, Bytes(payload(1 << 20)));
+            mailbox.join("own")?;
+            let mut group = MailboxGroup::open(shared, "own")?;
+            shared.send(0, 0, &long.0)?;
+            mailbox.address().post(&long)?;
+            group.broadcast(&long).and_then(|_| group.broadcast_until(&long, late()))?;
+            assert!(shared.recv_vec::<u8>(0, 0)?.1 == long.0);
+            (0..3).try_for_each(|_| mailbox.recv()?.read::<Bytes>().map(|it| assert!(it == long)))
+        })
+    });
+}
+
+#[test]
+fn what_is_dropped_after_its_loan_has_ended_is_still_given_back() {
+    run(1, |endpoint| {
+        let make = |it: &SharedEndpoint| {
+            Result::<_>::Ok((Mailbox::create(it.clone(), "a")?, Poller::new(it.clone())?))
+        };
+        for _ in 0..2 {
+            drop(endpoint.share(make)?);
+        }
         Ok(())
     });
 }
