@@ -82,7 +82,10 @@ pub fn start(is_threaded: bool) -> Result {
     if is_threaded {
         threads::allow(endpoint.raw().knocker()?);
     }
-    endpoint.adapt_segments(window::update::kernel_of, is_threaded.then_some(threads::wait));
+    // SAFETY: the wait ends only when its condition holds, and the kernels keep to their bytes.
+    unsafe {
+        endpoint.adapt_segments(window::update::kernel_of, is_threaded.then_some(threads::wait))
+    };
     // SAFETY: no other call is admitted yet.
     unsafe {
         (*ENDPOINT.0.get()).write(endpoint);

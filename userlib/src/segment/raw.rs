@@ -26,7 +26,11 @@ pub enum Part {
 
 impl Endpoint {
     /// Has segments find foreign updates by `kernels`, and wait by `waiter` if there is one.
-    pub fn adapt_segments(&self, kernels: Kernels, waiter: Option<Waiter>) {
+    ///
+    /// # Safety
+    /// `waiter` must return only once its condition has held, and must not unwind. A kernel must
+    /// keep to the bytes that it is given, on any thread.
+    pub unsafe fn adapt_segments(&self, kernels: Kernels, waiter: Option<Waiter>) {
         let segments = &mut self.visit().core.segments;
         (segments.kernels, segments.waiter) = (Some(kernels), waiter);
     }
@@ -64,7 +68,8 @@ impl Segment<'_> {
         Ok(None)
     }
 
-    /// Starts to read `len` bytes.
+    /// Starts to read `len` bytes. They are read at any time until the ticket passes, so it may see
+    /// this rank's later accesses too.
     ///
     /// # Safety
     /// `into` must have room for them, and stay valid and unused until the ticket has passed.

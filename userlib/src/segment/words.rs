@@ -122,7 +122,7 @@ impl Segment<'_> {
         patience: Patience,
     ) -> Result<Option<Rank>> {
         let mut visit = self.endpoint.visit();
-        let may_hold_unawares = visit.core.has_given_up_waits();
+        let may_hold_unawares = visit.core.has_given_up_wait(self.id, offset as u64);
         let code = visit.core.add_wait(self.owner, self.about_word(Verb::Give, offset, want, 1));
         let mut access = self.about_word(Verb::Take, offset, want, code);
         let may_wait = !matches!(patience, Patience::None);

@@ -135,7 +135,7 @@ pub fn win_flush_all(window: Win) -> Result {
 
 pub fn win_flush_local_all(window: Win) -> Result {
     check_some_lock(&window)?;
-    window.targets.iter().try_for_each(|target| window.flush_locally(target))
+    window.targets.iter().map(|target| window.flush_locally(target)).fold(Ok(()), Result::and)
 }
 
 pub fn win_sync(window: Win) -> Result {

@@ -27,6 +27,8 @@ use unisono::segment::{Segment, Segments};
 
 /// What a segment's start is a multiple of.
 pub const PAGE_BYTES: usize = 4096;
+/// With so many datatypes kept for a target, the next access waits for those before it.
+const MOST_KEPT: usize = 1024;
 pub const NONCONTIGUOUS: &str = "alloc_shared_noncontig";
 
 /// This process's access epoch at a target, apart from a fence's.
@@ -192,6 +194,9 @@ impl Window {
     /// Makes ready to access `member`.
     pub fn enter(&self, member: usize) -> Result<&Target> {
         let target = &self.targets[member];
+        if target.kept.borrow().len() >= MOST_KEPT {
+            self.flush_locally(target)?;
+        }
         if target.hold.get() == Hold::Deferred {
             // Another thread may come meanwhile, and take the lock a second time.
             self.take_lock(member, Want::Shared)?;
@@ -245,8 +250,12 @@ impl Window {
 
     /// Waits until the accesses to `target` are done with the program's memory.
     pub fn flush_locally(&self, target: &Target) -> Result {
-        let mut tickets = target.tickets.iter().filter_map(Cell::get);
-        Ok(tickets.try_for_each(|ticket| self.segment(target).finish(ticket))?)
+        let _kept = target.kept.take();
+        // Both are waited for, even if the first has failed.
+        let [reads, writes] = target.tickets.each_ref().map(|ticket| {
+            ticket.get().map_or(Ok(()), |ticket| self.segment(target).finish(ticket))
+        });
+        Ok(reads.and(writes)?)
     }
 
     /// Completes all members' accesses. It meets the others even after a failure.

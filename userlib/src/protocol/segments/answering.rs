@@ -145,6 +145,9 @@ impl<T: Transport> Engine<T> {
             }
             Reply::Buffers(buffers) => transport.share(rank, buffers).ok().map(|()| true),
         };
+        if matches!(reply, Reply::File(..) | Reply::Buffers(_)) && transport.shares_memory(rank) {
+            segments.mappers.insert(rank);
+        }
         if is_whole == Some(true) {
             channel.owed -= reply.cost();
             channel.replies.pop_front();

@@ -212,9 +212,10 @@ impl Core {
         self.enqueue(owner, cancel);
     }
 
-    /// Whether this rank may hold a lock that it is about to give back.
-    pub fn has_given_up_waits(&self) -> bool {
-        self.segments.waits.iter().any(|(_, wait)| wait.is_given_up)
+    /// Whether this rank may hold this lock, and be about to give it back.
+    pub fn has_given_up_wait(&self, segment: u64, offset: u64) -> bool {
+        let mut waits = self.segments.waits.iter().map(|(_, wait)| wait);
+        waits.any(|it| it.is_given_up && (it.undo.segment, it.undo.offset) == (segment, offset))
     }
 
     pub(super) fn on_answer(&mut self, rank: Rank, verb: Verb, frame: &[u8]) -> Verdict {
@@ -274,8 +275,10 @@ impl Core {
         let wait = wait.ok_or("it ended a wait that does not exist")?;
         wait.verdict = Some((status, Rank(named.get())));
         if wait.is_given_up {
-            let undo = self.segments.waits.remove(code as usize).undo;
+            let mut undo = self.segments.waits.remove(code as usize).undo;
             if matches!(status, Status::Done | Status::Inherited) {
+                // An inherited lock is abandoned again, so that the next holder is warned.
+                undo.code = u32::from(status == Status::Done);
                 self.enqueue(rank, undo);
             }
         }

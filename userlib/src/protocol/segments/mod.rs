@@ -74,6 +74,8 @@ pub struct Segments {
     loans: Slab<Rank>,
     /// For each segment that is open to RDMA, the peers with its keys.
     keyed: HashMap<u64, HashSet<Rank>>,
+    /// The peers that have been passed a segment's memory.
+    mappers: HashSet<Rank>,
     pub kernels: Option<Kernels>,
     pub waiter: Option<Waiter>,
 }
@@ -153,7 +155,7 @@ impl Core {
         let segments = &mut self.segments;
         segments.waits.retain(|_, wait| wait.owner != rank || !wait.is_given_up);
         for (_, wait) in segments.waits.iter_mut().filter(|(_, wait)| wait.owner == rank) {
-            wait.verdict = Some((Status::Lost, rank));
+            wait.verdict.get_or_insert((Status::Lost, rank));
         }
         segments.keyed.values_mut().for_each(|holders| _ = holders.remove(&rank));
         // An owner that has only lost touch with this rank may still serve others.

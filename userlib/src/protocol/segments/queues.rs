@@ -3,6 +3,7 @@
 
 use super::answering::Reply;
 use super::serving::Export;
+use crate::Gone;
 use crate::protocol::Core;
 use crate::protocol::inbound::{Verdict, require};
 use std::collections::VecDeque;
@@ -140,7 +141,7 @@ impl Core {
             (Want::Permit, false) => export.untold_failure.filter(|_| may_wait),
             (Want::Exclusive, true) if word::is_shared(bits) => export.departed,
             _ if bits & !QUEUED == holder => return Some((Status::Deadlock, rank)),
-            (_, false) if is_free_or_held => None,
+            (_, false) if is_free_or_held => word::rank_of(bits).filter(|&it| self.is_cut_off(it)),
             _ => return Some((Status::BadWord, rank)),
         };
         lost.map(|lost| (Status::Lost, lost)).or((!may_wait).then_some((Status::Busy, rank)))
@@ -149,7 +150,17 @@ impl Core {
     /// Whether the process that wrote `bits` into a lock as `rank` is gone.
     fn has_left(&self, rank: Rank, bits: u64) -> bool {
         let peer = self.peers.get(rank.index());
-        peer.is_some_and(|peer| peer.gone.is_some() || self.holder_word(rank) != bits & !QUEUED)
+        peer.is_some_and(|peer| {
+            peer.gone.is_some() && !self.is_cut_off(rank)
+                || self.holder_word(rank) != bits & !QUEUED
+        })
+    }
+
+    /// Whether `rank` is out of touch, and yet may live on and use what it has mapped. Its locks
+    /// cannot be passed on, and it could not say that it has freed one.
+    fn is_cut_off(&self, rank: Rank) -> bool {
+        matches!(self.peers[rank.index()].gone, Some(Gone::Broken(_)))
+            && self.segments.mappers.contains(&rank)
     }
 
     pub(super) fn dismiss_waiters(&mut self, id: u64) {

@@ -5,6 +5,7 @@ use crate::protocol::{Engine, Mode, OpId, Region};
 use crate::{Any, Error, Gone, Tag};
 use fastrand::Rng;
 use std::os::fd::RawFd;
+use unisono_drivers::shm::Segment;
 use unisono_drivers::{AlignedBytes, Flush, Nanos, Refusal, Sink, Transport};
 use unisono_uapi::Rank;
 use unisono_uapi::frame::*;
@@ -12,6 +13,8 @@ use zerocopy::IntoBytes;
 
 const SENDER: Rank = Rank(0);
 const RECEIVER: Rank = Rank(1);
+/// The one rank that shares the others' memory.
+pub const NEIGHBOUR: Rank = Rank(2);
 
 /// Keeps what is sent, for the test to carry.
 #[derive(Default)]
@@ -34,6 +37,14 @@ impl Transport for Tray {
 
     fn poll(&mut self, _from: Option<Rank>, _sink: &mut impl Sink) -> Option<(Rank, &[u8])> {
         None
+    }
+
+    fn shares_memory(&self, peer: Rank) -> bool {
+        peer == NEIGHBOUR
+    }
+
+    fn share(&mut self, _peer: Rank, _segment: &Segment) -> Result<(), Refusal> {
+        Ok(())
     }
 
     fn attend(&mut self, _sink: &mut impl Sink) {}

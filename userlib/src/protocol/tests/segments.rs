@@ -1,14 +1,14 @@
 //! A segment's owner and user, with the frames between them in the test's hands.
 
-use super::scripted::Tray;
+use super::scripted::{NEIGHBOUR, Tray};
 use crate::protocol::Engine;
 use crate::protocol::segments::{Access, Extent, Input, Span, Store};
 use crate::segment::Fault;
-use crate::{Error, Presence};
+use crate::{Error, Gone, Presence};
 use fastrand::Rng;
 use unisono_uapi::Rank;
 use unisono_uapi::frame::{Kind, Lead};
-use unisono_uapi::segment::{Request, Update, Verb};
+use unisono_uapi::segment::{Opening, Request, Status, Update, Verb, Want};
 use zerocopy::{FromZeros, IntoBytes};
 
 const USER: Rank = Rank(0);
@@ -104,4 +104,64 @@ fn a_peer_that_asks_past_its_window_and_reads_nothing_is_cut_off() {
         owner.hear(USER, [request.as_bytes().to_vec()]);
     }
     assert_eq!(owner.core.presence(USER), Presence::Gone);
+}
+
+/// An owner, whose lock at offset 0 the neighbour has mapped and taken.
+fn owner_with_a_held_lock() -> Engine<Tray> {
+    let (mut owner, mut open) = (Engine::of(OWNER), Request::new_zeroed());
+    let block = std::mem::ManuallyDrop::new(owner.core.heap.alloc(8).unwrap());
+    // SAFETY: the block is aligned, and is never freed.
+    unsafe {
+        block.start().cast::<u64>().write(owner.core.holder_word(NEIGHBOUR));
+        owner.core.export_segment(SEGMENT, Store::Lent(Extent { start: block.start(), len: 8 }));
+    }
+    (open.lead, open.verb) = (Lead::new(Kind::Segment, 0), Verb::Open as u8);
+    (open.segment, open.len) = (SEGMENT.into(), (size_of::<Opening>() as u32).into());
+    owner.hear(NEIGHBOUR, [open.as_bytes().to_vec()]);
+    assert_eq!(owner.sent_frames().len(), 1);
+    owner
+}
+
+/// Starts to wait for that lock, and returns the wait's code.
+fn ask_for_lock(user: &mut Engine<Tray>) -> u32 {
+    let about = |verb, code| {
+        let mut access = Access::new(verb, 0, SEGMENT, 0);
+        (access.unit, access.code, access.len) = (Want::Exclusive as u8, code, 1);
+        access
+    };
+    let code = user.core.add_wait(OWNER, about(Verb::Give, 1));
+    // SAFETY: it names no memory.
+    unsafe { user.start_access(OWNER, about(Verb::Take, code)) }.unwrap();
+    code
+}
+
+fn exchange(user: &mut Engine<Tray>, owner: &mut Engine<Tray>) {
+    owner.hear(USER, user.sent_frames());
+    user.hear(OWNER, owner.sent_frames());
+}
+
+#[test]
+fn a_lock_inherited_by_a_wait_that_was_given_up_still_warns_its_next_holder() {
+    let (mut user, mut owner) = (Engine::of(USER), owner_with_a_held_lock());
+    owner.peer_left(NEIGHBOUR, Gone::Died);
+    let first = ask_for_lock(&mut user);
+    user.core.end_wait(first, true);
+    assert!(user.core.has_given_up_wait(SEGMENT, 0) && !user.core.has_given_up_wait(SEGMENT, 8));
+    exchange(&mut user, &mut owner);
+    let second = ask_for_lock(&mut user);
+    exchange(&mut user, &mut owner);
+    // A verdict stands though the owner then leaves.
+    user.peer_left(OWNER, Gone::Closed);
+    assert_eq!(user.core.verdict(second), Some((Status::Inherited, USER)));
+}
+
+#[test]
+fn a_holder_that_is_cut_off_and_has_the_segment_mapped_keeps_its_lock() {
+    let (mut user, mut owner) = (Engine::of(USER), owner_with_a_held_lock());
+    let wait = ask_for_lock(&mut user);
+    exchange(&mut user, &mut owner);
+    assert_eq!(user.core.verdict(wait), None);
+    owner.peer_left(NEIGHBOUR, Gone::Broken("a fault".into()));
+    exchange(&mut user, &mut owner);
+    assert_eq!(user.core.verdict(wait), Some((Status::Lost, NEIGHBOUR)));
 }
