@@ -14,6 +14,7 @@ use unisono_uapi::{MAX_RANKS, MOST_MODULES, Rank};
 
 /// How long a parent waits for ranks that are stopped to meet its guest.
 const MEETING_PATIENCE: Duration = Duration::from_secs(2);
+const ENDING: &str = "the job is being ended";
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(1 << 30);
 
 enum Stage {
@@ -90,7 +91,7 @@ impl Job {
     pub(super) fn spawn(&mut self, parent: Rank, spawn: Spawn, timeout: Duration) {
         let guest = Rank(self.size + MOST_MODULES + self.guests.asked_for);
         let host = match guest.0 {
-            _ if self.ending.is_some() => Err("the job is being ended".into()),
+            _ if self.ending.is_some() => Err(ENDING.into()),
             MAX_RANKS.. => Err(format!("the job has used up its {MAX_RANKS} rank numbers")),
             _ => self.host_for(&spawn.node),
         };
@@ -169,6 +170,17 @@ impl Job {
             .filter(|(guest, it)| it.host == index && !self.is_member(**guest));
         for guest in Vec::from_iter(lost.map(|(&guest, _)| guest)) {
             self.conclude_guest(guest, Err(why.into()));
+        }
+    }
+
+    /// Gives up the guests that have no process yet, and so would miss a signal.
+    pub(super) fn turn_away_waiting_guests(&mut self) {
+        let waiting =
+            self.guests.pending.extract_if(.., |_, it| matches!(it.stage, Stage::Waiting(_)));
+        for (_, Pending { parent, host, .. }) in Vec::from_iter(waiting) {
+            self.hosts[host].running -= 1;
+            self.answer(parent, Err(ENDING.into()));
+            self.dismiss_idle_agents();
         }
     }
 

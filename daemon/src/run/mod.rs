@@ -208,8 +208,8 @@ impl Job {
     }
 
     fn announce_departure(&mut self, rank: Rank, departure: Departure) {
+        self.names.forget(rank, &self.hosts);
         if self.is_member(rank) {
-            self.names.forget(rank, &self.hosts);
             self.present.remove(&rank);
             self.publish(News { message: ToRank::Left(rank, departure), about: None });
             self.note_meeting(rank, None);
@@ -223,6 +223,8 @@ impl Job {
         {
             if !std::mem::replace(&mut host.is_dismissed, true) {
                 host.agent.send(&ToAgent::Dismiss);
+                // Its login may never end.
+                host.is_finished |= host.site.is_none();
             }
         }
     }
@@ -250,6 +252,7 @@ impl Job {
         if self.briefing.is_none() && !host.ranks.is_empty() {
             return Err(error.context(not_started));
         }
+        let was_only_forwarding = host.forwards && host.running == 0;
         (host.is_finished, host.running) = (true, 0);
         let (ranks, what) =
             (host.ranks.clone(), if host.forwards { "gateway" } else { "agent on" });
@@ -258,7 +261,7 @@ impl Job {
         self.printer.say(&why);
         self.lose_guests_of(index, &why);
         self.dismiss_idle_agents();
-        if !ranks.iter().any(|&rank| self.is_member(Rank(rank))) {
+        if was_only_forwarding || !ranks.iter().any(|&rank| self.is_member(Rank(rank))) {
             return self.start_if_ready();
         }
         ranks.into_iter().for_each(|rank| self.announce_departure(Rank(rank), Departure::CutOff));
@@ -338,6 +341,9 @@ impl Job {
     async fn on_signal(&mut self, number: i32) {
         self.is_final |=
             [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM].contains(&number);
+        if self.is_final {
+            self.turn_away_waiting_guests();
+        }
         self.interrupts += u32::from(number == libc::SIGINT);
         if self.briefing.is_some() {
             // A second Ctrl-C is for ranks that ignored the first.
@@ -387,6 +393,7 @@ impl Job {
     }
 
     fn begin_ending(&mut self) {
+        self.turn_away_waiting_guests();
         self.ending.get_or_insert_with(|| (0, Instant::now() + ENDING[0].0));
     }
 

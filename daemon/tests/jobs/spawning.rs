@@ -39,6 +39,9 @@ fn a_spawned_process_joins_the_job_under_a_new_rank() {
     as_rank(|endpoint| {
         if let Some(parent) = endpoint.parent() {
             assert_eq!(parent, Rank(0));
+            let refusal =
+                unisono::checkpoint::Registry::new().open(endpoint, &mut ()).map(drop).unwrap_err();
+            assert!(refusal.to_string().contains("no part in checkpoints"), "{refusal}");
             return serve_as_guest(endpoint);
         }
         let (first, second) =
@@ -98,4 +101,19 @@ fn a_process_is_spawned_on_a_node_of_another_cluster_that_had_no_rank() {
         let file = cluster_file(LAYOUT, drivers, "[[node]]\nname = 'far'\nmachines = ['b1']");
         Job::of_this_test(&format!("-n {ranks} --cluster {file} --rsh {rsh}")).succeed();
     }
+}
+
+#[test]
+fn a_login_that_never_ends_fails_the_spawn_and_does_not_hold_the_job() {
+    as_rank(|endpoint| {
+        let spawn = Spawn::new("b", "true").timeout(Duration::from_millis(50));
+        assert!(spawn.start(endpoint).unwrap_err().to_string().contains("had not joined"));
+        Ok(())
+    });
+    let Some(rsh) = among_hosts("a,b") else { return };
+    std::fs::write("/run/site.toml", "[[network]]\nname = 'all'\nmachines = ['a', 'b']").unwrap();
+    std::fs::write("/run/stuck", format!("[ $1 = a ] || exec sleep 1000\nexec {rsh} \"$@\""))
+        .unwrap();
+    let mut command = launcher("-n 1 --cluster /run/site.toml --host-timeout-s 1000");
+    Job::start(command.args(["--rsh", "sh /run/stuck"]).args(hosts::this_test())).succeed();
 }
