@@ -29,9 +29,9 @@ fn show_path(task: &Task, path: &[u32]) -> String {
 }
 
 impl Progress {
-    /// The graph of a task that has not begun, if the task is sound.
+    /// The graph of a task that has not begun, if it is one. No limit is checked here: a stored
+    /// task was accepted under the limits of its day.
     pub fn new(task: &Task) -> Result<Self, Flaw> {
-        task.check_parts()?;
         let mut nodes = vec![Node::default(); task.subtasks.len()];
         for (index, subtask) in (0..).zip(&task.subtasks) {
             nodes[index as usize].awaited = subtask.after.len() as u32;
@@ -42,7 +42,6 @@ impl Progress {
         }
         let mut progress = Self { unsettled: nodes.len(), nodes };
         progress.measure_chains(task)?;
-        progress.check_deadline(task)?;
         Ok(progress)
     }
 
@@ -51,7 +50,8 @@ impl Progress {
         let mut unmeasured: Vec<_> = self.nodes.iter().map(|it| it.successors.len()).collect();
         let mut next: Vec<_> = (0..self.nodes.len()).filter(|&it| unmeasured[it] == 0).collect();
         while let Some(index) = next.pop() {
-            self.nodes[index].chain += task.subtasks[index].work;
+            let chain = &mut self.nodes[index].chain;
+            *chain = chain.saturating_add(task.subtasks[index].work);
             for before in task.subtasks[index].after.iter().map(|&it| it as usize) {
                 self.nodes[before].chain = self.nodes[before].chain.max(self.nodes[index].chain);
                 unmeasured[before] -= 1;
@@ -72,7 +72,7 @@ impl Progress {
         Ok(())
     }
 
-    fn check_deadline(&self, task: &Task) -> Result<(), Flaw> {
+    pub fn check_deadline(&self, task: &Task) -> Result<(), Flaw> {
         let needed = self.critical_path();
         let Some(deadline) = task.deadline.filter(|&deadline| deadline < needed) else {
             return Ok(());

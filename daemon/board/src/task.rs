@@ -189,11 +189,12 @@ impl Task {
 
     /// Refuses a task that is malformed, too large, or hopeless with any number of workers.
     pub fn check(&self) -> Result<(), Flaw> {
-        Progress::new(self).map(drop)
+        self.check_parts()?;
+        Progress::new(self)?.check_deadline(self)
     }
 
     /// All of [`Task::check`] that needs no walk of the graph.
-    pub(crate) fn check_parts(&self) -> Result<(), Flaw> {
+    fn check_parts(&self) -> Result<(), Flaw> {
         Part::Name.require_name(&self.name)?;
         let is_price = self.price.is_finite() && self.price >= 0.0;
         Part::Price.require(is_price, "a price is a number of 0 or more")?;

@@ -10,6 +10,7 @@ use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::oneshot;
@@ -125,7 +126,21 @@ impl Runner {
     }
 
     /// Runs a subtask to its end, or until the sender of `unwanted` is dropped.
-    pub async fn execute(&self, run: &Run, unwanted: oneshot::Receiver<()>) -> Outcome {
+    ///
+    /// Each run has a thread: starting a program blocks for as long as its file system does, and the
+    /// kernel kills the program when the thread that started it ends.
+    pub async fn execute(self: Arc<Self>, run: Run, unwanted: oneshot::Receiver<()>) -> Outcome {
+        let (runner, runtime) = (self.clone(), tokio::runtime::Handle::current());
+        let (ending, ended) = oneshot::channel();
+        let body = move || drop(ending.send(runtime.block_on(runner.see_through(&run, unwanted))));
+        let thread = std::thread::Builder::new().spawn(body).map(drop);
+        ended.await.unwrap_or_else(|_| {
+            let why = thread.map_or_else(|it| it.to_string(), |()| "its thread failed".into());
+            Outcome::silent(Ending::NotRun(why), self.name.clone(), Duration::ZERO)
+        })
+    }
+
+    async fn see_through(&self, run: &Run, unwanted: oneshot::Receiver<()>) -> Outcome {
         let start = Instant::now();
         let mut streams = [(); 2].map(|()| Excerpt::new(run.output_limit));
         let ending = self.watch(run, unwanted, &mut streams).await.unwrap_or_else(|error| {

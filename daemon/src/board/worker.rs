@@ -42,7 +42,7 @@ struct Driver {
     runs: HashMap<RunId, oneshot::Sender<()>>,
 }
 
-/// Starts a daemon's worker. It has its own thread, as starting a program from a slow disk blocks.
+/// Starts a daemon's worker. It has its own thread, so that a busy one holds up no rank.
 pub fn enlist(
     config: WorkerConfig,
     ip: IpAddr,
@@ -126,7 +126,7 @@ impl Driver {
                 self.runs.insert(id, wanted);
                 let (runner, events) = (self.runner.clone(), self.site.events.clone());
                 tokio::spawn(async move {
-                    let outcome = runner.execute(&run, is_unwanted).await;
+                    let outcome = runner.execute(*run, is_unwanted).await;
                     let _ = events.send(Event::Ended(id, outcome.into())).await;
                 });
             }

@@ -130,6 +130,7 @@ impl Board {
         task: Task,
         effects: &mut Effects,
     ) -> Result<Vec<String>, Flaw> {
+        task.check()?;
         let warnings = self.doubts(&task);
         if self.entries.contains_key(&id) {
             return Ok(warnings);

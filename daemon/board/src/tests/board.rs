@@ -113,3 +113,13 @@ fn a_task_that_kills_every_leader_fails_in_the_end() {
     assert!(matches!(bench.ask(11, ToBoard::Claim(ID)), Some(FromBoard::Closed(ID))));
     assert_eq!(bench.board.entry(ID).unwrap().state, State::Failed);
 }
+
+#[test]
+fn a_stored_task_is_not_held_to_todays_limits() {
+    let mut bench = Bench::with(task("", &["name = 'a'"]));
+    let Change::Task(_, stored) = &mut bench.effects.changes[0] else { panic!() };
+    stored.name = "long".repeat(100);
+    assert!(stored.check().is_err());
+    bench.restart();
+    assert!(matches!(bench.ask(1, ToBoard::Claim(ID)), Some(FromBoard::Granted(_))));
+}

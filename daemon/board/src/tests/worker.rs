@@ -17,6 +17,8 @@ struct Cluster {
     running: Vec<(String, u16, RunId)>,
     starts: usize,
     are_boards_deaf: bool,
+    /// A worker that can start nothing.
+    sick: Option<u16>,
 }
 
 impl Cluster {
@@ -39,6 +41,7 @@ impl Cluster {
             running,
             starts: 0,
             are_boards_deaf: false,
+            sick: None,
         }
     }
 
@@ -68,6 +71,11 @@ impl Cluster {
                     }
                     Action::ToPeer(to, task, message) => {
                         self.events.push_back((to.port(), Event::FromPeer(from, task, message)))
+                    }
+                    Action::Start(id, _) if self.sick == Some(number) => {
+                        let outcome =
+                            Outcome { ending: Ending::NotRun("".into()), ..outcome(0, "") };
+                        self.events.push_back((number, Event::Ended(id, outcome.into())));
                     }
                     Action::Start(id, run) => {
                         self.starts += 1;
@@ -191,6 +199,24 @@ fn results_that_a_dead_leader_had_not_stored_come_again_from_its_members() {
     cluster.wait(seconds(4));
     cluster.finish("long");
     assert_eq!((cluster.state(), cluster.starts), (State::Solved, 4));
+}
+
+#[test]
+fn a_worker_that_can_start_nothing_fails_a_task_only_if_there_is_no_other() {
+    let start = |workers| {
+        let mut cluster = Cluster::new(&[task("", &["name = 'a', count = 3, work = 60"])]);
+        cluster.sick = Some(1);
+        (1..=workers).for_each(|number| cluster.add_worker(number, 1));
+        cluster.wait(seconds(2));
+        cluster
+    };
+    assert_eq!(start(1).state(), State::Failed);
+    let mut cluster = start(2);
+    for _ in 0..3 {
+        cluster.wait(seconds(20));
+        cluster.finish(&cluster.names());
+    }
+    assert_eq!(cluster.state(), State::Solved);
 }
 
 #[test]

@@ -4,6 +4,7 @@
 //! board is down.
 
 use super::Desk;
+use super::misfits::Misfits;
 use super::poster::Poster;
 use super::ready::{Place, Ready};
 use crate::message::*;
@@ -41,6 +42,7 @@ pub struct Community {
     ready: Ready,
     hands: BTreeMap<u32, Vec<Hand>>,
     losses: BTreeMap<u32, u32>,
+    misfits: Misfits,
     /// Results from an earlier leader's time, which wait for those of their dependencies.
     early: BTreeMap<u32, Outcome>,
     /// Until then, the members of an earlier leader are given time to say what they are running.
@@ -75,12 +77,15 @@ impl Community {
             id: entry.id,
             merit: Merit::of(&entry),
             due: left.map(|left| now.saturating_add(left)),
-            work_left: unsettled.map(|(_, subtask)| subtask.load()).sum(),
+            work_left: unsettled
+                .map(|(_, subtask)| subtask.load())
+                .fold(Duration::ZERO, Duration::saturating_add),
             task,
             progress,
             ready: Ready::default(),
             hands: BTreeMap::new(),
             losses: BTreeMap::new(),
+            misfits: Misfits::default(),
             early: BTreeMap::new(),
             adopting_until: (entry.term > 1).then(|| now + 2 * BEAT),
             pace: (1.0, 1.0),
@@ -133,18 +138,23 @@ impl Community {
                 running.into_iter().for_each(|index| self.on_pulse(from, index, desk));
                 desk.tell(from, self.id, ToPeer::Heard(self.poster.recorded));
             }
-            ToPeer::Report(index, outcome) => {
-                desk.remember(from);
-                self.release(index, from);
-                self.take(index, *outcome, desk);
-                if self.progress.is_settled(index) {
-                    desk.tell(from, self.id, ToPeer::Taken(index, self.poster.taken()));
-                }
-            }
+            ToPeer::Report(index, outcome) => self.on_report(from, index, *outcome, desk),
             _ => {}
         }
         self.recruit(has_board, desk);
         self.post(false, desk);
+    }
+
+    fn on_report(&mut self, member: Address, index: u32, outcome: Outcome, desk: &mut Desk) {
+        self.release(index, member);
+        if !self.misfits.is_result(member, index, &outcome.ending) {
+            return desk.tell(member, self.id, ToPeer::Taken(index, 0));
+        }
+        desk.remember(member);
+        self.take(index, outcome, desk);
+        if self.progress.is_settled(index) {
+            desk.tell(member, self.id, ToPeer::Taken(index, self.poster.taken()));
+        }
     }
 
     fn is_running(&self, index: u32, member: Address) -> bool {
@@ -172,6 +182,9 @@ impl Community {
     }
 
     fn on_join(&mut self, member: Address, mut slots: u32, desk: &mut Desk) {
+        if self.misfits.is_resting(member) {
+            return desk.tell(member, self.id, ToPeer::Dismissed);
+        }
         // Slots that came for the deadline's sake go back to choosing once it is safe.
         let was_short = self.is_short();
         let (mut subtasks, mut bytes) = (Vec::new(), 0);
@@ -235,7 +248,7 @@ impl Community {
                 self.release(ended, other);
             }
             self.ready.remove(self.place(ended));
-            self.work_left -= self.subtask(ended).load();
+            self.work_left = self.work_left.saturating_sub(self.subtask(ended).load());
         }
         if outcome.is_success() {
             self.pace.0 += outcome.took.as_secs_f64();
@@ -295,6 +308,7 @@ impl Community {
     pub fn beat(&mut self, has_board: bool, desk: &mut Desk) {
         self.adopting_until.take_if(|until| *until <= desk.now);
         self.check_hands(desk);
+        self.misfits.beat(self.hands.values().flatten().map(|hand| hand.member));
         self.plan(desk.now);
         self.poster.beat(has_board);
         // Whoever was called and has not come may be dead.

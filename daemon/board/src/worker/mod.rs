@@ -3,6 +3,7 @@
 
 mod community;
 mod member;
+mod misfits;
 mod poster;
 mod ready;
 mod search;
