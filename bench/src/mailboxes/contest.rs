@@ -143,7 +143,10 @@ impl Stage {
         if !self.is_first {
             return Ok(());
         } else if is_json {
-            return rows.iter().try_for_each(|row| Ok(println!("{}", serde_json::to_string(row)?)));
+            for row in rows {
+                println!("{}", serde_json::to_string(row)?);
+            }
+            return Ok(());
         }
         let header = [&format!("Over {}", self.driver), "Bytes", "By", "Time", "Ratio", "More"];
         let cells = |row: &Row| {
