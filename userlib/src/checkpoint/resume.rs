@@ -81,8 +81,9 @@ impl<S> Checkpoints<'_, S> {
             let loaded = self.load(&path, number, resume, state);
             match self.agree_on_load(&path, loaded)? {
                 Ok(messages) => {
-                    let core = &mut self.endpoint().visit().core;
-                    messages.into_iter().for_each(|(key, payload)| core.requeue(key, &payload));
+                    for (key, payload) in messages {
+                        self.endpoint().visit().core.requeue(key, &payload);
+                    }
                     self.whole =
                         committed.filter(|&older| older < number).chain([number]).collect();
                     self.resumed_from = Some(number);
