@@ -37,6 +37,8 @@ pub static TARGETS: &[Target] = &[
     texts::PMI_REPLY,
     texts::HOSTFILE,
     texts::CLUSTER_FILE,
+    texts::FLOWS,
+    texts::TASK_FILE,
     texts::SETTINGS_FILE,
     texts::DAEMON_CONFIG,
     datagrams::RAW_PACKETS,

@@ -90,6 +90,18 @@ pub const CLUSTER_FILE: Target = Target {
     },
 };
 
+pub const FLOWS: Target = Target {
+    name: "flows",
+    run: |input| unisono_plan::Traffic::read(&String::from_utf8_lossy(input)).is_ok(),
+    seeds: || seeds(&["from,to,rate\r\na,b,1.5\r\n\"b\",c,2e3\r\n", ";a;b\na;0;1,5\nb;2;0\n"]),
+};
+
+pub const TASK_FILE: Target = Target {
+    name: "task_file",
+    run: |input| unisono_board::file::parse(&String::from_utf8_lossy(input), "task").is_ok(),
+    seeds: || seeds(&[include_str!("../../daemon/board/samples/primes.toml")]),
+};
+
 pub const SETTINGS_FILE: Target = Target {
     name: "settings_file",
     run: |input| {

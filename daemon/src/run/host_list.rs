@@ -238,7 +238,11 @@ mod tests {
     use super::*;
 
     fn show(blocks: Result<Vec<Block>>) -> String {
-        let show = |(name, ranks): &Block| format!("{name}={ranks:?}");
+        let run = |run: &[u32]| format!("{}..{}", run[0], run[0] as usize + run.len());
+        let show = |(name, ranks): &Block| {
+            let runs = Vec::from_iter(ranks.chunk_by(|a, b| a + 1 == *b).map(run));
+            format!("{name}={}", runs.join(","))
+        };
         match blocks {
             Ok(blocks) => blocks.iter().map(show).collect::<Vec<_>>().join(" "),
             Err(error) => format!("{error:#}"),
@@ -247,6 +251,16 @@ mod tests {
 
     fn from_file(text: &str, ranks: Option<u32>) -> String {
         show(Hostfile::parse(text.as_bytes()).and_then(|file| file.share(ranks)))
+    }
+
+    #[test]
+    fn a_placement_has_a_line_for_each_rank() {
+        assert_eq!(
+            show(parse_placement("# by hand\r\nb\r\n a \r\n\r\nB # again\rb")),
+            "b=0..1,2..4 a=1..2"
+        );
+        assert!(show(parse_placement("a\n\na:2")).starts_with("line 3: \"a:2\" is no host name"));
+        assert_eq!(show(parse_placement("# nothing")), "it places no rank");
     }
 
     #[test]

@@ -39,11 +39,13 @@ pub(crate) trait Reach {
     }
 
     /// Like [`enter`](Self::enter), for a destructor, which must not panic. If a loan has ended,
-    /// `work` is left to the endpoint.
+    /// or the station itself drops an operator that owns this, `work` is left to the endpoint.
     #[inline(always)]
     fn tidy(&self, work: impl FnOnce(&mut Visit<'_>) + Send + 'static) {
         let mut work = Some(work);
-        self.lend(false, |endpoint| work.take().map(|work| work(&mut endpoint.visit())));
+        self.lend(false, |endpoint| {
+            work.take_if(|_| !endpoint.shared.is_entered()).map(|work| work(&mut endpoint.visit()))
+        });
         if let Some(work) = work {
             leave_orphan(self.endpoint_id(), Orphan::Chore(Box::new(work)));
         }

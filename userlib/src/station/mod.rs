@@ -101,6 +101,12 @@ impl Shared {
         Ok(registry::register(|id| Self { gate, pace, orphans, descriptors, knocker, id }))
     }
 
+    /// Whether the owner is inside.
+    #[inline(always)]
+    pub fn is_entered(&self) -> bool {
+        !self.gate.visits().is_multiple_of(2)
+    }
+
     /// Enters as the owner.
     ///
     /// # Safety

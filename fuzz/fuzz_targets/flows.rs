@@ -1,0 +1,3 @@
+//! See [`unisono_fuzz::TARGETS`].
+#![no_main]
+unisono_fuzz::program!();
