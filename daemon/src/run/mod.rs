@@ -429,16 +429,13 @@ impl Job {
             ));
             status = Some(verdict::status(exit));
         }
-        if let Some(traffic) = &self.traffic {
-            let written = if status.is_none() {
-                traffic.write()
-            } else {
-                Ok(self.printer.say("no traffic is recorded of a job that fails"))
-            };
-            if let Err(error) = written {
+        match self.traffic.as_ref().map(|traffic| status.is_none().then(|| traffic.write())) {
+            Some(None) => self.printer.say("no traffic is recorded of a job that fails"),
+            Some(Some(Err(error))) => {
                 self.printer.say(format_args!("{error:#}"));
                 (status, self.is_final) = (Some(crate::OWN_FAILURE), true);
             }
+            None | Some(Some(Ok(()))) => {}
         }
         let is_mishap = status.is_some() && !self.is_final;
         let mut printed = std::pin::pin!(self.printer.finish());

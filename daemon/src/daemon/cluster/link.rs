@@ -98,7 +98,7 @@ impl Dialler {
         let reading = async {
             loop {
                 let (number, answer) = opener.next().await?;
-                lock(&open).remove(&number).map(|asker| asker.send(answer));
+                lock(&open).remove(&number).map(|asker| asker.send(answer).is_ok());
             }
         };
         let writing = async {

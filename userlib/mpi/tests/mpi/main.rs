@@ -30,7 +30,17 @@ fn scratch(name: &str) -> PathBuf {
 /// Where `scripts/install` has put this build.
 static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
     let built = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned();
-    // `cargo test` builds no C library, and the launcher only for the whole workspace, as in CI.
+    let is_release = built.ends_with("release");
+    if is_release || std::env::var_os("UNISONO_TEST_IS_BUILT").is_none() {
+        build_library_and_launcher(is_release);
+    }
+    let prefix = scratch("prefix");
+    text_of(Command::new(source("../../scripts/install")).args([&prefix, &built]));
+    prefix
+});
+
+/// `scripts/test` builds them beforehand, and a bare `cargo test` does not.
+fn build_library_and_launcher(is_release: bool) {
     let mut build = Command::new(env!("CARGO"));
     // Build scripts watch these, so the copies that this test was given would make them run again.
     for (name, _) in std::env::vars().filter(|(name, _)| {
@@ -38,15 +48,9 @@ static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
     }) {
         build.env_remove(name);
     }
-    build.args(["build", "--locked", "-p", "unisono-mpi"]);
-    if std::env::var_os("CI").is_none() || !built.join("unisono").exists() {
-        build.args(["-p", "unisono-daemon"]);
-    }
-    text_of(build.args(built.ends_with("release").then_some("--release")));
-    let prefix = scratch("prefix");
-    text_of(Command::new(source("../../scripts/install")).args([&prefix, &built]));
-    prefix
-});
+    build.args(["build", "--locked", "-p", "unisono-mpi", "-p", "unisono-daemon"]);
+    text_of(build.args(is_release.then_some("--release")));
+}
 
 /// `program`, with a time limit and an environment that leads to no other library or daemon.
 fn limited(program: impl AsRef<Path>) -> Command {
