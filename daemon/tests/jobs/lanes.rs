@@ -191,9 +191,12 @@ fn every_kind_of_interface_works_or_falls_back_with_the_reason() {
         ));
         expect(if mtu == 300 { "" } else { "--driver xdp" }, way, "");
     }
-    // A stacked device, as VLANs and bonds are.
+    // A stacked device, as VLANs and bonds are. Unlike theirs, its parent would answer ARP for
+    // it, and so draw its packets past the XDP program.
     on_both(
-        "ip -n h$i link add stacked link eth0 up type macvlan; ip -n h$i address add 198.19.0.$i/24 dev stacked",
+        "ip netns exec h$i sh -c 'echo 1 > /proc/sys/net/ipv4/conf/all/arp_ignore'
+        ip -n h$i link add stacked link eth0 up type macvlan
+        ip -n h$i address add 198.19.0.$i/24 dev stacked",
     );
     expect("--interface stacked", "by xdp true", "");
     on_both(
