@@ -8,7 +8,7 @@ use foldhash::HashMap;
 /// A sleeper's number.
 pub type Sleeper = u32;
 
-/// What may end a wait, apart from an [upheaval](Interests::upheavals).
+/// What may end a wait, apart from the upheavals that `Interests` counts.
 #[derive(Clone, Copy, Debug)]
 pub enum Interest {
     /// A message that the pattern accepts has been queued, or has been fetched.
