@@ -2,8 +2,8 @@
 
 use crate::hosts::among_hosts;
 use crate::nodes::*;
+use crate::puppet::Puppet;
 use crate::*;
-use std::io::Write;
 use unisono::future::block_on;
 use unisono::mailbox::{Address, Bytes, Mailbox, MailboxGroup};
 
@@ -113,30 +113,15 @@ fn as_household() {
     }
 }
 
-struct Process(Job);
-
-impl Process {
-    fn start(daemon: &Daemon, rank: u32) -> Self {
-        let mut command = on(None, "env");
-        command.args(["UNISONO_JOB=mail", "UNISONO_SIZE=4", &format!("UNISONO_RANK={rank}")]);
-        command.args(hosts::this_test()).env("UNISONO_DAEMON", &daemon.socket);
-        let mut process = Self(Job::start(command.stdin(Stdio::piped())));
-        process.says("joined");
-        process
+impl Daemon {
+    fn household(&self, rank: u32) -> Puppet {
+        let mut puppet = self.puppet("mail", &format!("SIZE=4 RANK={rank}"));
+        puppet.says("joined");
+        puppet
     }
+}
 
-    fn tell(&mut self, order: &str) -> &mut Self {
-        writeln!(self.0.launcher.stdin.as_ref().unwrap(), "{order}").unwrap();
-        self
-    }
-
-    #[track_caller]
-    fn says(&mut self, words: &str) -> &mut Self {
-        let answer = self.0.next_line("=");
-        assert!(answer.contains(words), "{answer:?} lacks {words:?}");
-        self
-    }
-
+impl Puppet {
     #[track_caller]
     fn does(&mut self, order: &str) -> &mut Self {
         self.tell(order).says("done")
@@ -147,23 +132,18 @@ impl Process {
         let pid = Pid::from_child(&self.0.launcher);
         eventually(|| state_of(pid).is_some_and(|(state, _)| state == 'T'));
     }
-
-    fn kill(self) {
-        self.0.signal(Signal::KILL);
-        self.0.end();
-    }
 }
 
 #[test]
 fn no_clients_death_troubles_a_server() {
     as_household();
     let daemon = Daemon::start(None, "", "");
-    let (mut server, mut steady) = (Process::start(&daemon, 0), Process::start(&daemon, 1));
+    let (mut server, mut steady) = (daemon.household(0), daemon.household(1));
     server.does("create server");
     steady.does("find server");
 
     // One dies in the middle of a long post, while the server waits.
-    let mut client = Process::start(&daemon, 2);
+    let mut client = daemon.household(2);
     client.does("find server").does("begin").stop();
     steady.does("post past a stopped client");
     server.tell("recv").says("past a stopped client").tell("answer");
@@ -172,12 +152,12 @@ fn no_clients_death_troubles_a_server() {
     server.says("one");
 
     // One dies before its reply, which its rank's next holder must not get.
-    let mut client = Process::start(&daemon, 2);
+    let mut client = daemon.household(2);
     client.does("find server").does("post first").tell("ask stale");
     server.tell("recv").says("first");
     eventually(|| daemon.show("").contains("waiting"));
     client.kill();
-    let mut client = Process::start(&daemon, 2);
+    let mut client = daemon.household(2);
     client.does("find server").tell("ask fresh");
     server.tell("answer").says("stale").tell("answer").says("fresh");
     client.says("FRESH");
@@ -194,14 +174,14 @@ fn no_clients_death_troubles_a_server() {
 fn a_name_goes_with_its_owner_and_an_old_address_leads_to_no_successor() {
     as_household();
     let daemon = Daemon::start(None, "", "");
-    let (mut server, mut client) = (Process::start(&daemon, 0), Process::start(&daemon, 1));
+    let (mut server, mut client) = (daemon.household(0), daemon.household(1));
     server.does("create server");
     client.does("find server").tell("ask unanswered");
     server.tell("ignore").says("unanswered");
     server.kill();
     client.says("rank 0 is gone").does("miss server");
 
-    let mut server = Process::start(&daemon, 0);
+    let mut server = daemon.household(0);
     server.does("create server").tell("answer");
     client.tell("create server").says("exists already, at rank 0");
     client.tell("ask old").says("the mailbox at rank 0 has gone");
@@ -214,14 +194,14 @@ fn a_name_goes_with_its_owner_and_an_old_address_leads_to_no_successor() {
 fn a_broadcast_goes_on_to_the_members_that_live() {
     as_household();
     let daemon = Daemon::start(None, "", "");
-    let [mut speaker, mut steady, mut mortal] = [0, 1, 2].map(|it| Process::start(&daemon, it));
+    let [mut speaker, mut steady, mut mortal] = [0, 1, 2].map(|it| daemon.household(it));
     steady.does("create steady").does("join");
     mortal.does("create mortal").does("join");
     speaker.tell("shout one").says("to 2");
     mortal.tell("recv").says("one");
     mortal.kill();
     speaker.tell("shout two").says("to").does("count 1");
-    let mut successor = Process::start(&daemon, 2);
+    let mut successor = daemon.household(2);
     speaker.tell("shout three").says("to 1");
     successor.does("create mortal").does("join");
     speaker.tell("shout four").says("to 2");

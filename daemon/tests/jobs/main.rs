@@ -20,6 +20,7 @@ mod network;
 mod nodes;
 mod plan;
 mod progress;
+mod puppet;
 mod scale;
 mod segments;
 mod spawning;

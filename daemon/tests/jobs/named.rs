@@ -2,8 +2,8 @@
 
 use crate::hosts::{among_hosts, shell};
 use crate::nodes::*;
+use crate::puppet::Puppet;
 use crate::*;
-use std::io::Write;
 use unisono::{Any, Presence};
 
 fn soon() -> Instant {
@@ -54,49 +54,12 @@ fn as_puppet() {
     }
 }
 
-struct Puppet(Job);
-
 impl Daemon {
-    /// Starts a process that joins the job `name` with `variables`.
-    fn puppet(&self, name: &str, variables: &str) -> Puppet {
-        let mut command = on(self.host, "env");
-        command.args(variables.split_whitespace().map(|it| format!("UNISONO_{it}")));
-        command
-            .args(hosts::this_test())
-            .env("UNISONO_JOB", name)
-            .env("UNISONO_DAEMON", &self.socket);
-        Puppet(Job::start(command.stdin(Stdio::piped())))
-    }
-
     #[track_caller]
     fn rank(&self, rank: u32, variables: &str) -> Puppet {
         let mut puppet = self.puppet("job", &format!("RANK={rank} {variables}"));
         puppet.says(&format!("rank {rank}"));
         puppet
-    }
-}
-
-impl Puppet {
-    fn tell(&mut self, order: &str) -> &mut Self {
-        writeln!(self.0.launcher.stdin.as_ref().unwrap(), "{order}").unwrap();
-        self
-    }
-
-    #[track_caller]
-    fn says(&mut self, words: &str) -> &mut Self {
-        let answer = self.0.next_line("=");
-        assert!(answer.contains(words), "{answer:?} lacks {words:?}");
-        self
-    }
-
-    fn leave(mut self) {
-        drop(self.0.launcher.stdin.take());
-        self.0.succeed();
-    }
-
-    fn kill(self) {
-        self.0.signal(Signal::KILL);
-        self.0.end();
     }
 }
 
