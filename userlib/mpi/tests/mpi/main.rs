@@ -1,6 +1,7 @@
 //! The installed library, as C programs and their builders meet it.
 
 mod clusters;
+mod examples;
 mod mpi4py;
 mod mpich;
 mod programs;
@@ -27,20 +28,25 @@ fn scratch(name: &str) -> PathBuf {
     directory.join(name)
 }
 
-/// Where `scripts/install` has put this build.
-static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
+/// The directory of this build, with the library, the launcher and the examples in it.
+static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
     let built = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned();
     let is_release = built.ends_with("release");
     if is_release || std::env::var_os("UNISONO_TEST_IS_BUILT").is_none() {
-        build_library_and_launcher(is_release);
+        build_what_tests_run(is_release);
     }
+    built
+});
+
+/// Where `scripts/install` has put this build.
+static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
     let prefix = scratch("prefix");
-    text_of(Command::new(source("../../scripts/install")).args([&prefix, &built]));
+    text_of(Command::new(source("../../scripts/install")).args([&prefix, &*BUILT]));
     prefix
 });
 
 /// `scripts/test` builds them beforehand, and a bare `cargo test` does not.
-fn build_library_and_launcher(is_release: bool) {
+fn build_what_tests_run(is_release: bool) {
     let mut build = Command::new(env!("CARGO"));
     // Build scripts watch these, so the copies that this test was given would make them run again.
     for (name, _) in std::env::vars().filter(|(name, _)| {
@@ -48,7 +54,7 @@ fn build_library_and_launcher(is_release: bool) {
     }) {
         build.env_remove(name);
     }
-    build.args(["build", "--locked", "-p", "unisono-mpi", "-p", "unisono-daemon"]);
+    build.args(["build", "--locked", "--workspace", "--lib", "--bins", "--examples"]);
     text_of(build.args(is_release.then_some("--release")));
 }
 
@@ -122,19 +128,18 @@ fn lines_of(command: &mut Command) -> Vec<String> {
     lines
 }
 
-/// Builds `tests/programs/NAME.c`, for this test alone.
-fn build_with(mut compiler: Command, name: &str) -> PathBuf {
-    let program =
-        scratch(&format!("{name}-{}", std::thread::current().name().unwrap().replace(':', "_")));
+/// Builds a C program, for this test alone.
+fn compile(mut compiler: Command, source: &Path) -> PathBuf {
+    let test = std::thread::current().name().unwrap().replace(':', "_");
+    let program = scratch(&format!("{}-{test}", source.file_stem().unwrap().display()));
     compiler.args(["-O1", "-Wall", "-Wextra", "-Werror", "-pthread"]);
-    text_of(
-        compiler
-            .arg(source(&format!("tests/programs/{name}.c")))
-            .arg("-o")
-            .arg(&program)
-            .arg("-lm"),
-    );
+    text_of(compiler.arg(source).arg("-o").arg(&program).arg("-lm"));
     program
+}
+
+/// Builds `tests/programs/NAME.c`.
+fn build_with(compiler: Command, name: &str) -> PathBuf {
+    compile(compiler, &source(&format!("tests/programs/{name}.c")))
 }
 
 fn build(name: &str) -> PathBuf {
