@@ -16,7 +16,7 @@ mod run;
 mod status;
 mod text_file;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 #[doc(hidden)]
 pub mod decoders {
@@ -52,6 +52,8 @@ enum Command {
     Plan(plan::Options),
     /// Run batches of work on the daemons' workers, with no central scheduler
     Board(board::Options),
+    /// Write the man pages, and completions for bash, fish and zsh
+    Manual(unisono_manual::Options),
     /// Serve one host for `unisono run`, over standard input and output
     #[command(hide = true)]
     Agent {
@@ -71,6 +73,7 @@ pub async fn main() {
         Command::Doctor(options) => doctor::run(&options).await,
         Command::Plan(options) => plan::run(&options).map(|()| 0),
         Command::Board(options) => board::run(options).await,
+        Command::Manual(options) => options.write(&Cli::command()).map(|()| 0),
         Command::Agent { nics } => agent::serve(nics).await.map(|()| 0),
     };
     let status = result.unwrap_or_else(|error| {
