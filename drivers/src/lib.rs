@@ -5,6 +5,7 @@
 //! [`net`] joins the lanes to other hosts, and [`lanes`] joins those with shared memory.
 //! The [`module`] combines the messages of a group, and a [`gateway`] joins networks.
 
+mod agenda;
 mod burst;
 mod bytes;
 pub mod gateway;

@@ -10,6 +10,10 @@ use std::task::Poll;
 use unisono_uapi::Rank;
 use unisono_uapi::frame::Location;
 
+/// The longest sleep on a transport that heeds [`Transport::watch`], which only a caller that is
+/// awake can renew.
+pub(crate) const LONGEST_SLEEP: Nanos = 250_000_000;
+
 /// Why a transport did not take a frame. It never queues for the caller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {

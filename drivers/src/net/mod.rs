@@ -17,6 +17,7 @@ pub use port::{Io, Options, Port, Reach, Way};
 use crate::reliable::Reliable;
 use crate::seal::{Identity, Party};
 use crate::tcp::Tcp;
+use crate::transport::LONGEST_SLEEP;
 use crate::{Flush, Link, Loss, Nanos, Refusal, Sink, Transport};
 use foldhash::HashMap;
 use std::cell::Cell;
@@ -375,7 +376,8 @@ impl Transport for Net {
         let is_vigilant = !self.vigils.is_empty() || !self.is_settled();
         let round = is_vigilant.then(|| self.next_round.saturating_sub(crate::now()));
         let conduits = self.datagrams.link().patience();
-        [datagrams, self.streams.arm(), round, conduits].into_iter().flatten().min()
+        let limits = [datagrams, self.streams.arm(), round, conduits, Some(LONGEST_SLEEP)];
+        limits.into_iter().flatten().min()
     }
 
     fn disarm(&mut self) {

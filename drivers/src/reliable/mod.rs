@@ -9,6 +9,7 @@ pub(crate) mod inflow;
 mod outflow;
 mod path;
 
+use crate::agenda::{Agenda, Serviced};
 use crate::net::Standing;
 use crate::pool::{Filled, Inbox, Pool};
 use crate::seal::{Identity, Party};
@@ -74,20 +75,11 @@ pub struct Reliable<L> {
     link: L,
     identity: Identity,
     slots: Vec<Slot>,
-    /// Connections that have changed since the last tick.
-    changed: Vec<Rank>,
-    /// Every open connection.
-    open: Vec<Rank>,
+    agenda: Agenda,
     inbox: Inbox,
     pool: Pool,
-    /// No connection's timer is due before this.
-    next_deadline: Nanos,
     last_tick: Nanos,
     polls_since_tick: u32,
-    /// Counts the times that the caller turned from sending to waiting.
-    epoch: u64,
-    has_new_frames: bool,
-    is_holding: bool,
     is_ack_urgent: bool,
     wants_poll: bool,
     /// Packets have come since the last sleep. One that holds no frame may still have made room.
@@ -103,15 +95,10 @@ impl<L: Link> Reliable<L> {
             last_tick: link.now(),
             link,
             identity,
-            changed: Vec::new(),
-            open: Vec::new(),
+            agenda: Agenda::new(),
             inbox: Inbox::default(),
             pool: Pool::new(datagram_limit),
-            next_deadline: Nanos::MAX,
             polls_since_tick: 0,
-            epoch: 1,
-            has_new_frames: false,
-            is_holding: false,
             is_ack_urgent: false,
             wants_poll: false,
             has_news: false,
@@ -150,7 +137,7 @@ impl<L: Link> Reliable<L> {
 
     /// The peers that have yet to acknowledge something.
     pub fn debtors(&self) -> impl Iterator<Item = Rank> {
-        self.open.iter().copied().filter(|&peer| self.is_owed_by(peer))
+        self.agenda.open.iter().copied().filter(|&peer| self.is_owed_by(peer))
     }
 
     pub(crate) fn standing(&self, peer: Rank) -> Standing {
@@ -188,10 +175,7 @@ impl<L: Link> Reliable<L> {
     #[inline]
     fn touch(&mut self, peer: Rank) {
         match self.slots.get_mut(peer.index()) {
-            Some(Slot::Open(connection)) if !connection.is_listed => {
-                connection.is_listed = true;
-                self.changed.push(peer);
-            }
+            Some(Slot::Open(connection)) => self.agenda.list(peer, &mut connection.is_listed),
             Some(&mut Slot::Unused(incarnation)) => self.open_connection(peer, incarnation),
             _ => {}
         }
@@ -205,34 +189,22 @@ impl<L: Link> Reliable<L> {
             self.link.datagram_limit(peer),
         );
         self.slots[peer.index()] = Slot::Open(Box::new(connection));
-        self.open.push(peer);
+        self.agenda.open.push(peer);
         self.touch(peer);
     }
 
-    /// Services the connections that changed, or all if a timer is due or `is_leaving`, which
-    /// sends every acknowledgement owed.
+    /// Makes a [round](Agenda::round) of the connections.
     fn tick(&mut self, is_leaving: bool) {
         let now = self.link.now();
         let is_prompt = now - std::mem::replace(&mut self.last_tick, now) < AWAY;
-        let tick = Tick { now, is_prompt, ack_by: if is_leaving { Nanos::MAX - 1 } else { now } };
-        let is_full_round = is_leaving || self.next_deadline <= now;
-        if is_full_round {
-            self.next_deadline = Nanos::MAX;
-        }
         let sent_before = self.counters.packets_sent;
-        for peer in if is_full_round { &self.open } else { &self.changed } {
-            if let Slot::Open(connection) = &mut self.slots[peer.index()] {
-                let deadline = connection.service(&mut self.link, &tick, &mut self.counters);
-                self.next_deadline = self.next_deadline.min(deadline);
-                connection.is_listed = connection.burst.is_holding;
-            }
-        }
-        if self.is_holding {
-            self.changed
-                .retain(|peer| matches!(&self.slots[peer.index()], Slot::Open(c) if c.is_listed));
-        } else {
-            self.changed.clear();
-        }
+        self.agenda.round(now, is_leaving, |peer, ack_by| {
+            let Slot::Open(connection) = &mut self.slots[peer.index()] else { return None };
+            let tick = Tick { now, is_prompt, ack_by };
+            let deadline = connection.service(&mut self.link, &tick, &mut self.counters);
+            connection.is_listed = connection.burst.is_holding;
+            Some(Serviced { deadline, is_listed: connection.is_listed })
+        });
         (self.is_ack_urgent, self.polls_since_tick) = (false, 0);
         if self.counters.packets_sent != sent_before {
             self.link.flush();
@@ -243,9 +215,9 @@ impl<L: Link> Reliable<L> {
     /// its window closes or it takes silence for loss.
     fn after_doorbell(&mut self) {
         let now = self.link.now();
-        let is_timer_due = self.next_deadline <= now;
+        let is_timer_due = self.agenda.deadline <= now;
         let mut is_filling = false;
-        for peer in &self.changed {
+        for peer in &self.agenda.changed {
             if let Slot::Open(connection) = &mut self.slots[peer.index()] {
                 connection.outflow.stamp(now);
                 is_filling |= connection.outflow.is_filling();
@@ -356,7 +328,7 @@ impl<L: Link> Reliable<L> {
             self.polls_since_tick += 1;
             if self.is_ack_urgent
                 || self.polls_since_tick >= POLLS_PER_TICK && !self.inbox.has_frames()
-                || !has_come && !self.changed.is_empty()
+                || !has_come && !self.agenda.changed.is_empty()
             {
                 self.tick(false);
             }
@@ -392,7 +364,7 @@ impl<L: Link> Transport for Reliable<L> {
             return Err(Refusal::Full);
         }
         connection.burst.note_new_frame();
-        self.has_new_frames = true;
+        self.agenda.has_new_frames = true;
         // In a burst of short frames, the last segment has only just been begun.
         let keep = usize::from(connection.burst.is_holding);
         if connection.outflow.unsent() > SEND_BATCH
@@ -406,16 +378,14 @@ impl<L: Link> Transport for Reliable<L> {
 
     #[inline]
     fn flush(&mut self, how: Flush) {
-        self.epoch += u64::from(how == Flush::All);
-        if !(std::mem::take(&mut self.has_new_frames) || self.is_holding && how == Flush::All) {
+        if !self.agenda.begin_flush(how) {
             return;
         }
         let mut has_sent = false;
-        self.is_holding = false;
-        for peer in &self.changed {
+        for peer in &self.agenda.changed {
             let Slot::Open(connection) = &mut self.slots[peer.index()] else { continue };
-            let is_holding = connection.burst.judge(how, self.epoch, || self.link.now());
-            self.is_holding |= is_holding;
+            let is_holding = connection.burst.judge(how, self.agenda.epoch, || self.link.now());
+            self.agenda.is_holding |= is_holding;
             has_sent |= !is_holding && connection.send_new(&mut self.link, 0, &mut self.counters);
             let may_wait = if is_holding { SEND_BATCH } else { 0 };
             self.wants_poll |= connection.outflow.unsent() > may_wait;
@@ -428,7 +398,7 @@ impl<L: Link> Transport for Reliable<L> {
 
     #[inline]
     fn is_holding(&self) -> bool {
-        self.is_holding
+        self.agenda.is_holding
     }
 
     #[inline]
@@ -466,8 +436,8 @@ impl<L: Link> Transport for Reliable<L> {
             return Some(0);
         }
         self.tick(true);
-        (self.next_deadline != Nanos::MAX)
-            .then(|| self.next_deadline.saturating_sub(self.last_tick))
+        (self.agenda.deadline != Nanos::MAX)
+            .then(|| self.agenda.deadline.saturating_sub(self.last_tick))
     }
 
     fn disarm(&mut self) {
@@ -485,6 +455,6 @@ impl<L: Link> Transport for Reliable<L> {
         (0..4 * WINDOW).take_while(|_| self.receive()).count();
         self.inbox.drain(&mut self.pool, sink);
         self.slots[peer.index()] = Slot::Vacant;
-        self.open.retain(|&other| other != peer);
+        self.agenda.forget(peer);
     }
 }

@@ -11,6 +11,7 @@ mod socket;
 pub use heap::Heap;
 pub use segment::{Block, Segment};
 
+use crate::transport::LONGEST_SLEEP;
 use crate::{Doing, Loss, Nanos, Refusal, Sink, Transport, unix};
 use foldhash::HashMap;
 use peer::{Inbound, Outbound, Peer, Taken};
@@ -26,7 +27,6 @@ use unisono_uapi::shm::LETTER_FILE;
 const LONGEST_RUN: u32 = 64;
 /// A sleeper looks again this soon after asking for the doorbell; see `ring::take_flag`.
 const FIRST_SLEEP: Nanos = 1_000_000;
-const LONGEST_SLEEP: Nanos = 250_000_000;
 
 /// A listener that exists before the job's ranks know of each other.
 #[derive(Debug)]

@@ -94,7 +94,7 @@ impl Tcp {
     fn look(&mut self, may_collect: bool) {
         // A lone connection is read directly, and `attend` sees to the rest.
         let is_lone = |(peer, fd, _)| {
-            self.open.len() == 1 && self.flow(peer).is_some_and(|flow| flow.has_only(fd))
+            self.agenda.open.len() == 1 && self.flow(peer).is_some_and(|flow| flow.has_only(fd))
         };
         if may_collect && self.ready.is_empty() && !self.warm.is_some_and(is_lone) {
             self.watcher.collect(&mut self.ready);

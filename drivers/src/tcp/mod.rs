@@ -1,5 +1,6 @@
 //! The TCP transport: sealed parcels, striped over a connection for each way to a peer.
 
+mod calls;
 pub(crate) mod conduit;
 mod door;
 mod flow;
@@ -11,12 +12,13 @@ mod wire;
 pub(crate) use socket::listen;
 pub use tether::{Holding, TetherState};
 
+use crate::agenda::{Agenda, Serviced};
 use crate::net::Standing;
 use crate::pool::{Inbox, Pool};
 use crate::seal::{Identity, Party};
 use crate::uring::Bell;
 use crate::{Flush, Loss, Nanos, Refusal, Sink, Transport};
-use door::{Door, Errand, Failure};
+use door::Door;
 use flow::{Flow, LONG_PARCEL};
 use foldhash::HashMap;
 use socket::{Role, Watcher};
@@ -28,8 +30,7 @@ use tether::Tethers;
 use unisono_uapi::Rank;
 use unisono_uapi::net::LaneReport;
 use unisono_uapi::packet::{HEADER_BYTES, RECORD_PREFIX, TAG_BYTES};
-use unisono_uapi::stream::{FOR_DATA, FOR_TETHER, MAX_BODY, TUNNELLED, WINDOW};
-use wire::Wire;
+use unisono_uapi::stream::{FOR_DATA, MAX_BODY, TUNNELLED, WINDOW};
 
 const PARCEL_OVERHEAD: usize = HEADER_BYTES + RECORD_PREFIX + TAG_BYTES;
 /// Beside another lane: empty polls for which a connection is still read after its last use.
@@ -44,10 +45,7 @@ pub struct Tcp {
     door: Door,
     flows: Vec<Option<Box<Flow>>>,
     has_sole_way: Vec<bool>,
-    /// The peers with a flow.
-    open: Vec<Rank>,
-    /// Flows that have changed since the last tick.
-    changed: Vec<Rank>,
+    agenda: Agenda,
     flushing: Vec<Rank>,
     tethers: HashMap<Rank, Tethers>,
     /// Sockets that were ready at the last look.
@@ -59,11 +57,6 @@ pub struct Tcp {
     polls: u32,
     inbox: Inbox,
     pool: Pool,
-    next_deadline: Nanos,
-    /// Counts the times that the caller turned from sending to waiting.
-    epoch: u64,
-    has_new_frames: bool,
-    is_holding: bool,
     wants_poll: bool,
     /// Parcels have come since the last sleep. One that holds no frame may still have made room.
     has_news: bool,
@@ -88,8 +81,7 @@ impl Tcp {
             watcher,
             flows: (0..ranks).map(|_| None).collect(),
             has_sole_way: vec![false; ranks],
-            open: Vec::new(),
-            changed: Vec::new(),
+            agenda: Agenda::new(),
             flushing: Vec::new(),
             tethers: HashMap::default(),
             ready: VecDeque::with_capacity(64),
@@ -98,10 +90,6 @@ impl Tcp {
             polls: 0,
             inbox: Inbox::default(),
             pool: Pool::new(wire::BUFFER_BYTES),
-            next_deadline: Nanos::MAX,
-            epoch: 1,
-            has_new_frames: false,
-            is_holding: false,
             wants_poll: false,
             has_news: false,
             tunnelled: Vec::new(),
@@ -140,7 +128,7 @@ impl Tcp {
     /// Whether no data has been wanted or sent, so that polls have nothing to find.
     #[inline]
     pub(crate) fn is_idle(&self) -> bool {
-        self.open.is_empty()
+        self.agenda.open.is_empty()
     }
 
     #[inline]
@@ -158,7 +146,7 @@ impl Tcp {
     }
 
     pub(crate) fn debtors(&self) -> impl Iterator<Item = Rank> {
-        self.open.iter().copied().filter(|&peer| self.is_owed_by(peer))
+        self.agenda.open.iter().copied().filter(|&peer| self.is_owed_by(peer))
     }
 
     pub(crate) fn standing(&self, peer: Rank) -> Standing {
@@ -178,22 +166,6 @@ impl Tcp {
             .extend(flow.wires.iter().filter_map(|wire| Some((wire.remote?, wire.bytes_sent))));
     }
 
-    /// Keeps up tethers to `peer`, and with `ping` asks for an echo.
-    pub(crate) fn tether(&mut self, peer: Rank, ping: bool) {
-        let Some((_, ways)) = self.door.contact(peer) else { return };
-        let tethers = self
-            .tethers
-            .entry(peer)
-            .or_insert_with(|| Tethers::new(ways, self.door.is_relayed(peer)));
-        tethers.keep_up(peer, ping, &mut self.door, &self.watcher);
-        self.take_outcomes();
-    }
-
-    pub(crate) fn tether_state(&mut self, peer: Rank) -> TetherState {
-        let nothing = TetherState { holding: Holding::Nothing, has_echoed: false };
-        self.tethers.get_mut(&peer).map_or(nothing, Tethers::state)
-    }
-
     /// Makes the flow with `peer` if need be, and lists it as changed.
     #[inline]
     fn touch(&mut self, peer: Rank) -> Option<&mut Flow> {
@@ -206,24 +178,11 @@ impl Tcp {
                 ways,
                 self.has_sole_way[peer.index()],
             )));
-            self.open.push(peer);
+            self.agenda.open.push(peer);
         }
         let flow = slot.as_deref_mut()?;
-        if !std::mem::replace(&mut flow.is_listed, true) {
-            self.changed.push(peer);
-        }
+        self.agenda.list(peer, &mut flow.is_listed);
         Some(flow)
-    }
-
-    /// Calls `peer` on each way that is due.
-    #[cold]
-    pub(crate) fn connect(&mut self, peer: Rank) {
-        let now = crate::now();
-        let Some(flow) = self.touch(peer) else { return };
-        flow.is_caller = true;
-        let due: Vec<_> = flow.redial.take_due(now).collect();
-        due.into_iter().for_each(|way| self.door.dial(peer, FOR_DATA, way, &self.watcher));
-        self.take_outcomes();
     }
 
     /// Sends a datagram through a connection, if there is one with room.
@@ -248,7 +207,7 @@ impl Tcp {
         let flow = self.flows[peer.index()].as_deref_mut().ok_or(Refusal::Dead)?;
         let parcel_len = flow.append(&mut self.pool, flags, len, fill).ok_or(Refusal::Full)?;
         flow.burst.note_new_frame();
-        self.has_new_frames = true;
+        self.agenda.has_new_frames = true;
         if parcel_len >= LONG_PARCEL {
             self.send_parcels(peer);
         }
@@ -274,66 +233,29 @@ impl Tcp {
     }
 
     fn flush_changed(&mut self, how: Flush) {
-        self.is_holding = false;
         // Sending may service and reorder the list.
         let mut peers = std::mem::take(&mut self.flushing);
-        peers.clone_from(&self.changed);
+        peers.clone_from(&self.agenda.changed);
         for &peer in &peers {
             let Some(flow) = self.flows[peer.index()].as_deref_mut() else { continue };
-            if flow.burst.judge(how, self.epoch, crate::now) {
-                self.is_holding = true;
+            if flow.burst.judge(how, self.agenda.epoch, crate::now) {
+                self.agenda.is_holding = true;
             } else if flow.has_unsent() {
                 self.send_parcels(peer);
             }
         }
         self.flushing = peers;
-        if !self.is_holding {
+        if !self.agenda.is_holding {
             self.tick(false);
         }
     }
 
-    fn take_outcomes(&mut self) {
-        while let Some((Errand { peer, purpose, way }, result)) = self.door.outcomes.pop() {
-            let Some((_, ways)) = self.door.contact(peer) else { continue };
-            if purpose == FOR_TETHER {
-                let tethers = self
-                    .tethers
-                    .entry(peer)
-                    .or_insert_with(|| Tethers::new(ways, self.door.is_relayed(peer)));
-                match (result, way) {
-                    (Ok(socket), _) => tethers.on_open(peer, way, socket, &self.watcher),
-                    (Err(failure), Some(way)) => tethers.on_failure(way, failure, &self.watcher),
-                    (Err(_), None) => {}
-                }
-                continue;
-            }
-            self.touch(peer);
-            let Some(flow) = self.flows[peer.index()].as_deref_mut() else { continue };
-            match result {
-                Ok(socket) => {
-                    flow.add_wire(Wire::new(peer, socket, way, &self.watcher), &self.watcher)
-                }
-                Err(Failure::Exhausted(errno)) if flow.wires.is_empty() && flow.has_unsent() => {
-                    let why = format!("no connection can be opened: {errno}; see `ulimit -n`");
-                    self.losses.push((peer, Loss::Broken(why)));
-                }
-                Err(_) => way.into_iter().for_each(|way| flow.on_failed_call(way)),
-            }
-        }
-    }
-
-    /// Services the flows that changed, or all if a timer is due or `is_leaving`, which sends
-    /// every acknowledgement owed.
+    /// Makes a [round](Agenda::round) of the flows.
     fn tick(&mut self, is_leaving: bool) {
         let now = crate::now();
-        let is_full_round = is_leaving || self.next_deadline <= now;
-        if is_full_round {
-            self.next_deadline = Nanos::MAX;
-        }
-        let ack_by = if is_leaving { Nanos::MAX - 1 } else { now };
-        for &peer in if is_full_round { &self.open } else { &self.changed } {
-            let Some(flow) = self.flows[peer.index()].as_deref_mut() else { continue };
-            self.next_deadline = self.next_deadline.min(flow.service(now, ack_by, &self.watcher));
+        self.agenda.round(now, is_leaving, |peer, ack_by| {
+            let flow = self.flows[peer.index()].as_deref_mut()?;
+            let mut deadline = flow.service(now, ack_by, &self.watcher);
             if std::mem::take(&mut flow.is_broken) {
                 self.losses.push((
                     peer,
@@ -344,12 +266,11 @@ impl Tcp {
                 flow.redial
                     .take_due(now)
                     .for_each(|way| self.door.dial(peer, FOR_DATA, way, &self.watcher));
-                self.next_deadline = self.next_deadline.min(flow.redial.deadline());
+                deadline = deadline.min(flow.redial.deadline());
             }
             flow.is_listed = flow.burst.is_holding;
-        }
-        self.changed
-            .retain(|peer| self.flows[peer.index()].as_ref().is_some_and(|it| it.is_listed));
+            Some(Serviced { deadline, is_listed: flow.is_listed })
+        });
         self.door.on_time(now, &self.watcher);
         self.take_outcomes();
     }
@@ -415,15 +336,14 @@ impl Transport for Tcp {
 
     #[inline]
     fn flush(&mut self, how: Flush) {
-        self.epoch += u64::from(how == Flush::All);
-        if std::mem::take(&mut self.has_new_frames) || self.is_holding && how == Flush::All {
+        if self.agenda.begin_flush(how) {
             self.flush_changed(how);
         }
     }
 
     #[inline]
     fn is_holding(&self) -> bool {
-        self.is_holding
+        self.agenda.is_holding
     }
 
     #[inline]
@@ -455,12 +375,12 @@ impl Transport for Tcp {
         self.tick(true);
         if std::mem::take(&mut self.has_news)
             || self.inbox.has_frames()
-            || !self.changed.is_empty()
+            || !self.agenda.changed.is_empty()
             || !self.losses.is_empty()
         {
             return Some(0);
         }
-        let deadline = self.next_deadline.min(self.door.deadline());
+        let deadline = self.agenda.deadline.min(self.door.deadline());
         (deadline != Nanos::MAX).then(|| deadline.saturating_sub(crate::now()))
     }
 
@@ -482,8 +402,7 @@ impl Transport for Tcp {
         wires.for_each(|wire| self.watcher.close(&wire.socket));
         self.tethers.remove(&peer).into_iter().for_each(|it| it.close(&self.watcher));
         self.door.forget(peer, &self.watcher);
-        self.open.retain(|&other| other != peer);
-        self.changed.retain(|&other| other != peer);
+        self.agenda.forget(peer);
         self.losses.retain(|(lost, _)| *lost != peer);
         self.warm.take_if(|(warm, ..)| *warm == peer);
     }

@@ -324,6 +324,12 @@ fn udp_conforms_on_sockets_and_on_io_uring() {
 }
 
 #[test]
+fn an_idle_network_wakes_its_sleeper_to_renew_the_watch() {
+    let ([mut idle, _peer], _) = net_pair(false, [Lane::Udp; 2], Io::Sockets, true);
+    assert!(idle.arm().is_some_and(|sleep| sleep < 1_000_000_000));
+}
+
+#[test]
 fn a_ring_passes_to_the_thread_that_polls() {
     let ends = spin(net_pair(false, [Lane::Udp; 2], Io::Uring, true).0);
     let mut bench = Bench::new(ends, None);
