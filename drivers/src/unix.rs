@@ -109,24 +109,23 @@ pub fn timespec(nanos: Nanos) -> Timespec {
 /// # Safety
 /// The descriptors must stay open throughout.
 pub unsafe fn sleep_on(descriptors: &[RawFd], timeout: Option<Nanos>) -> bool {
-    const MOST: usize = 16;
-    assert!((1..=MOST).contains(&descriptors.len()));
-    let mut set: [PollFd<'_>; MOST] = std::array::from_fn(|i| {
-        // SAFETY: the caller's promise.
-        let fd = unsafe { BorrowedFd::borrow_raw(descriptors[i % descriptors.len()]) };
-        PollFd::from_borrowed_fd(fd, PollFlags::IN)
-    });
-    rustix::event::poll(&mut set[..descriptors.len()], timeout.map(timespec).as_ref())
-        .is_ok_and(|ready| ready > 0)
+    /// An endpoint has no more, and so sleeps without allocating.
+    const FEW: usize = 16;
+    // SAFETY: the caller's promise.
+    let watch = |fd| PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(fd) }, PollFlags::IN);
+    let poll = |set: &mut [PollFd<'_>]| {
+        rustix::event::poll(set, timeout.map(timespec).as_ref()).is_ok_and(|ready| ready > 0)
+    };
+    match descriptors.len() {
+        len @ 1..=FEW => {
+            poll(&mut std::array::from_fn::<_, FEW, _>(|at| watch(descriptors[at % len]))[..len])
+        }
+        _ => poll(&mut Vec::from_iter(descriptors.iter().copied().map(watch))),
+    }
 }
 
 /// Sets an integer socket option that rustix has no call for.
-pub(crate) fn set_option(
-    socket: impl AsFd,
-    level: i32,
-    name: i32,
-    value: i32,
-) -> std::io::Result<()> {
+pub fn set_option(socket: impl AsFd, level: i32, name: i32, value: i32) -> std::io::Result<()> {
     let (fd, len) = (socket.as_fd().as_raw_fd(), size_of_val(&value) as libc::socklen_t);
     // SAFETY: the kernel reads `len` bytes of `value`.
     match unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), len) } {
@@ -146,5 +145,26 @@ pub(crate) unsafe fn option<T>(socket: impl AsFd, level: i32, name: i32) -> Opti
     unsafe {
         (libc::getsockopt(fd, level, name, value.as_mut_ptr().cast(), &mut len) == 0)
             .then(|| value.assume_init())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use rustix::event::{EventfdFlags, eventfd};
+
+    /// A daemon's module thread sleeps on several descriptors for each job.
+    #[test]
+    fn the_last_of_any_number_of_descriptors_ends_a_sleep() {
+        for count in [1, 16, 17, 200] {
+            let bells =
+                Vec::from_iter((0..count).map(|_| eventfd(0, EventfdFlags::CLOEXEC).unwrap()));
+            let numbers = Vec::from_iter(bells.iter().map(AsRawFd::as_raw_fd));
+            // SAFETY: `bells` keeps them open.
+            let is_rung = || unsafe { sleep_on(&numbers, Some(0)) };
+            assert!(!is_rung());
+            rustix::io::write(&bells[count - 1], &1u64.to_ne_bytes()).unwrap();
+            assert!(is_rung());
+        }
     }
 }

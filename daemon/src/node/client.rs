@@ -42,12 +42,12 @@ pub fn network_of(socket: impl AsFd) -> Option<u64> {
 /// block for as long as its sender likes, so they are taken only from those who may have a queue.
 /// Before Linux 6.16 anybody can send them.
 pub fn take_descriptors(socket: impl AsFd, is_allowed: bool) {
-    let value = libc::c_int::from(is_allowed);
-    let (fd, len) = (socket.as_fd().as_raw_fd(), size_of_val(&value) as libc::socklen_t);
-    // SAFETY: `len` is the size of `value`.
-    unsafe {
-        libc::setsockopt(fd, libc::SOL_SOCKET, SO_PASSRIGHTS, (&raw const value).cast(), len)
-    };
+    let _ = unisono_drivers::unix::set_option(
+        socket,
+        libc::SOL_SOCKET,
+        SO_PASSRIGHTS,
+        is_allowed.into(),
+    );
 }
 
 impl Client {
