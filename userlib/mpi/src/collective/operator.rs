@@ -17,6 +17,8 @@ use unisono::segment::raw::Kernel;
 const BATCH_BYTES: usize = 32 << 10;
 /// No C type needs more.
 const ALIGNMENT: usize = 16;
+/// An item of a larger extent is taken for a slice of an array, and not for a struct.
+const LARGEST_STRUCT: usize = 1 << 20;
 
 unsafe extern "C" {
     pub safe fn unisono_mpi_kernel(op: abi::Op, datatype: abi::Datatype) -> Option<Kernel>;
@@ -208,7 +210,6 @@ impl Caller {
         let (map, size) = (&self.datatype.map, self.datatype.map.size().max(1));
         let is_aligned =
             (left.as_ptr().addr() | right.as_ptr().addr()).is_multiple_of(map.alignment.max(1));
-        // Even a lone item needs its whole extent, as the function may assign it as a struct.
         if let Some(offset) = map.layout.run_of(usize::MAX).filter(|_| is_aligned) {
             let batch = size.saturating_mul(c_int::MAX as usize);
             for (left, right) in left.chunks(batch).zip(right.chunks_mut(batch)) {
@@ -220,7 +221,13 @@ impl Caller {
         }
         let count = (BATCH_BYTES / size.max(map.extent().unsigned_abs()))
             .clamp(1, (left.len() / size).max(1));
-        let span = map.contiguous(count)?.true_bounds;
+        let items = map.contiguous(count)?;
+        let (mut span, bounds) = (items.true_bounds.clone(), items.bounds());
+        // The function may assign an item as a struct, with the fields that the datatype leaves out.
+        let is_struct = bounds.start <= span.start && span.end <= bounds.end;
+        if is_struct && map.extent().unsigned_abs() <= LARGEST_STRUCT {
+            span = bounds;
+        }
         let mut rooms = [scratch(span.len() + ALIGNMENT)?, scratch(span.len() + ALIGNMENT)?];
         let origins = rooms.each_mut().map(|room| {
             let origin = room.as_mut_ptr().wrapping_offset(-span.start);

@@ -59,7 +59,7 @@ impl Map {
         self.layout.extent
     }
 
-    fn bounds(&self) -> Range<isize> {
+    pub fn bounds(&self) -> Range<isize> {
         self.lower_bound..self.lower_bound + self.extent()
     }
 

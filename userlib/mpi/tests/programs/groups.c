@@ -1,5 +1,6 @@
 /* What comparing with another library cannot show: the MPIX_ calls, and corners of the standard. */
 #include "check.h"
+#include <stddef.h>
 
 enum { MOST = 8 };
 
@@ -79,6 +80,29 @@ static void a_collective_outlives_its_handles_and_moves_in_other_calls(void) {
     CHECK(numbers[0] == ranks && numbers[1] == -1 && numbers[2] == 2 * ranks);
 }
 
+/* Only `key` is in the datatype, whose extent is the struct's. */
+struct record { char before[3000]; int key; char after[3000]; };
+
+static void keep_larger(void *left, void *right, int *count, MPI_Datatype *type) {
+    struct record *a = left, *b = right;
+    (void)type;
+    for (int i = 0; i < *count; i++)
+        if (a[i].key >= b[i].key) b[i] = a[i];
+}
+
+static void an_operator_may_assign_whole_structs(void) {
+    static struct record records[2];
+    MPI_Datatype key, record;
+    MPI_Op op;
+    MPI_Type_create_hindexed_block(1, 1, (MPI_Aint[]){offsetof(struct record, key)}, MPI_INT, &key);
+    MPI_Type_create_resized(key, 0, sizeof *records, &record);
+    MPI_Op_create(keep_larger, 1, &op);
+    records[0].key = me, records[1].key = -me;
+    MPI_Allreduce(MPI_IN_PLACE, records, 2, record = committed(record), op, WORLD);
+    CHECK(records[0].key == ranks - 1 && records[1].key == 0);
+    MPI_Op_free(&op), MPI_Type_free(&key), MPI_Type_free(&record);
+}
+
 static void a_constant_buffer_can_be_broadcast(void) {
     static const int constant[3] = {7, 8, 9};
     int copy[3] = {0};
@@ -134,6 +158,7 @@ int main(void) {
     overlays();
     persistent_collectives_start_in_any_order();
     a_collective_outlives_its_handles_and_moves_in_other_calls();
+    an_operator_may_assign_whole_structs();
     a_constant_buffer_can_be_broadcast();
     communicators_do_not_run_out();
     ranks_may_leave_out_buffers_that_they_do_not_use();
