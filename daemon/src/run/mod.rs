@@ -1,86 +1,51 @@
 //! `unisono run`: starts an agent on each host, relays the job's news, and sees the job out.
 
 mod console;
+mod ending;
 mod guests;
 mod host;
 pub mod host_list;
 mod names;
+mod news;
 mod options;
 mod placement;
 mod restart;
+mod signals;
 mod start;
 mod territory;
 mod traffic;
 mod verdict;
 
 pub use options::Options;
+pub use signals::FORWARDED_SIGNALS;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use console::Printer;
 use guests::Guests;
 use host::{Host, Summons};
 use names::Names;
+use news::News;
 use placement::Place;
 use restart::Ending;
+use signals::Signals;
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 use territory::Territory;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 use traffic::Traffic;
 use unisono::Settings;
 use unisono_uapi::Rank;
-use unisono_uapi::control::{Card, Departure, ToRank};
-use unisono_uapi::launch::{Exit, FromAgent, HostId, ToAgent};
-use unisono_uapi::named::PeerNews;
+use unisono_uapi::control::{Card, Departure};
+use unisono_uapi::launch::{Exit, FromAgent, ToAgent};
 use verdict::Verdict;
-
-pub const FORWARDED_SIGNALS: [i32; 8] = [
-    libc::SIGHUP,
-    libc::SIGINT,
-    libc::SIGQUIT,
-    libc::SIGTERM,
-    libc::SIGUSR1,
-    libc::SIGUSR2,
-    libc::SIGTSTP,
-    libc::SIGCONT,
-];
-
-/// After a failure, how long each step waits for the one before: first the other ranks may report
-/// their errors, then they are asked to end, then killed, then given up on.
-const ENDING: [(Duration, Option<i32>); 3] = [
-    (Duration::from_secs(1), Some(libc::SIGTERM)),
-    (Duration::from_secs(2), Some(libc::SIGKILL)),
-    (Duration::from_secs(5), None),
-];
-/// Time for a stop signal to reach the agents before the launcher stops itself.
-const STOP_DELAY: Duration = Duration::from_millis(100);
 
 enum Event {
     Agent(usize, FromAgent),
     AgentEnded(usize, Result<()>),
     OutputFailed(io::Error),
-}
-
-/// Something that every rank is told, also one that is spawned later.
-struct News {
-    message: ToRank,
-    /// The host of the rank that has come.
-    about: Option<HostId>,
-}
-
-impl News {
-    fn tell(&self, host: &Host) {
-        let mut message = self.message.clone();
-        if let ToRank::Peer(PeerNews::Came { is_near, .. }) = &mut message {
-            *is_near = self.about.as_ref() == host.site.as_ref().map(|site| &site.host);
-        }
-        host.agent.send(&ToAgent::Tell(message));
-    }
 }
 
 struct Job {
@@ -114,24 +79,14 @@ struct Job {
     verdict: Verdict,
     /// The status of a failure that is no rank's.
     own_failure: Option<i32>,
-    /// The next step of [`ENDING`], and when it is due.
+    /// The next step in ending the ranks, and when it is due.
     ending: Option<(usize, Instant)>,
     interrupts: u32,
 }
 
-/// The signals that the launcher has got.
-type Signals = mpsc::UnboundedReceiver<i32>;
-
 /// Runs the job, and returns the status to exit with.
 pub async fn run(options: Options) -> Result<i32> {
-    let (sender, signals) = mpsc::unbounded_channel();
-    for number in FORWARDED_SIGNALS.into_iter().filter(|&number| !is_nohup(number)) {
-        let (mut arrivals, sender) = (signal(SignalKind::from_raw(number))?, sender.clone());
-        tokio::spawn(async move {
-            while arrivals.recv().await.is_some() && sender.send(number).is_ok() {}
-        });
-    }
-    restart::persist(options.into(), signals).await
+    restart::persist(options.into(), signals::listen()?).await
 }
 
 /// Starts the job once, and sees it out.
@@ -188,32 +143,9 @@ async fn launch(options: &Arc<Options>, signals: &mut Signals, is_again: bool) -
     job.conclude(inbox, signals).await
 }
 
-/// Whether `number` is a hang-up that the caller has chosen to ignore.
-fn is_nohup(number: i32) -> bool {
-    // SAFETY: the handler that this replaces is never a function, and a real one follows.
-    number == libc::SIGHUP && unsafe { libc::signal(number, libc::SIG_IGN) } == libc::SIG_IGN
-}
-
 impl Job {
     fn tell_agents(&self, message: &ToAgent) {
         self.hosts.iter().for_each(|host| host.agent.send(message));
-    }
-
-    fn publish(&mut self, news: News) {
-        self.hosts
-            .iter()
-            .filter(|host| host.is_briefed || host.forwards)
-            .for_each(|host| news.tell(host));
-        self.news.push(news);
-    }
-
-    fn announce_departure(&mut self, rank: Rank, departure: Departure) {
-        self.names.forget(rank, &self.hosts);
-        if self.is_member(rank) {
-            self.present.remove(&rank);
-            self.publish(News { message: ToRank::Left(rank, departure), about: None });
-            self.note_meeting(rank, None);
-        }
     }
 
     /// Lets go of each agent whose ranks have ended, and of gateways once all ranks have.
@@ -274,19 +206,6 @@ impl Job {
         Ok(())
     }
 
-    fn on_card(&mut self, rank: Rank, card: Card) {
-        if let Some(slot @ None) = self.cards.get_mut(rank.index()) {
-            *slot = Some(card);
-            self.cards_missing -= 1;
-            self.present.insert(rank);
-        }
-        if self.cards_missing == 0 && !self.cards.is_empty() {
-            let cards = self.cards.drain(..).flatten().collect();
-            self.publish(News { message: ToRank::Directory(cards), about: None });
-            self.traffic.iter_mut().for_each(Traffic::begin);
-        }
-    }
-
     fn on_exit(&mut self, index: usize, rank: Rank, exit: Exit) {
         self.hosts[index].running = self.hosts[index].running.saturating_sub(1);
         if !self.is_member(rank) {
@@ -336,124 +255,5 @@ impl Job {
             FromAgent::Alive | FromAgent::Notice(_) | FromAgent::Finished => {}
         }
         Ok(())
-    }
-
-    async fn on_signal(&mut self, number: i32) {
-        self.is_final |=
-            [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM].contains(&number);
-        if self.is_final {
-            self.turn_away_waiting_guests();
-        }
-        self.interrupts += u32::from(number == libc::SIGINT);
-        if self.briefing.is_some() {
-            // A second Ctrl-C is for ranks that ignored the first.
-            let is_repeated = number == libc::SIGINT && self.interrupts > 1;
-            self.tell_agents(&ToAgent::Signal(if is_repeated { libc::SIGKILL } else { number }));
-            if is_repeated {
-                self.begin_ending();
-            }
-        } else if number != libc::SIGTSTP && number != libc::SIGCONT {
-            (self.own_failure, self.is_final) = (Some(128 + number), true);
-            self.hosts.clear();
-        }
-        if number == libc::SIGTSTP {
-            tokio::time::sleep(STOP_DELAY).await;
-            let _ = rustix::process::kill_process(
-                rustix::process::getpid(),
-                rustix::process::Signal::STOP,
-            );
-        }
-    }
-
-    fn on_output_failure(&mut self, error: &io::Error) {
-        if error.kind() == io::ErrorKind::BrokenPipe {
-            self.fail(128 + libc::SIGPIPE);
-        } else if self.own_failure.is_none() {
-            self.printer.say(format_args!("cannot write the ranks' output: {error}"));
-            self.fail(crate::OWN_FAILURE);
-        }
-    }
-
-    fn fail(&mut self, status: i32) {
-        self.is_final = true;
-        self.note_own_failure(status);
-        self.begin_ending();
-    }
-
-    fn note_own_failure(&mut self, status: i32) {
-        if self.verdict.first().is_none() {
-            self.own_failure.get_or_insert(status);
-        }
-    }
-
-    fn end_unless_told_to_keep_going(&mut self) {
-        if !self.options.keep_going {
-            self.begin_ending();
-        }
-    }
-
-    fn begin_ending(&mut self) {
-        self.turn_away_waiting_guests();
-        self.ending.get_or_insert_with(|| (0, Instant::now() + ENDING[0].0));
-    }
-
-    fn escalate(&mut self) {
-        let Some((step, _)) = self.ending else { return };
-        let Some(signal) = ENDING[step].1 else {
-            for host in self.hosts.iter_mut().filter(|host| !host.is_finished) {
-                host.is_finished = true;
-                self.printer.say(format_args!("gave up waiting for {}'s ranks to end", host.name));
-            }
-            return;
-        };
-        self.tell_agents(&ToAgent::Signal(signal));
-        self.tell_agents(&ToAgent::Signal(libc::SIGCONT));
-        self.ending = Some((step + 1, Instant::now() + ENDING[step + 1].0));
-    }
-
-    async fn conclude(
-        mut self,
-        mut inbox: mpsc::UnboundedReceiver<Event>,
-        signals: &mut Signals,
-    ) -> Result<Ending> {
-        let mut status = self.own_failure;
-        if let (None, Some((rank, exit))) = (status, self.verdict.first()) {
-            let host = self.hosts.iter().find(|host| host.has(*rank));
-            let place = host
-                .filter(|_| self.options.host_flag().is_some() || self.options.cluster.is_some())
-                .map(|host| format!(" on {}", host.name));
-            self.printer.say(format_args!(
-                "rank {rank}{} {}",
-                place.unwrap_or_default(),
-                verdict::describe(exit)
-            ));
-            status = Some(verdict::status(exit));
-        }
-        match self.traffic.as_ref().map(|traffic| status.is_none().then(|| traffic.write())) {
-            Some(None) => self.printer.say("no traffic is recorded of a job that fails"),
-            Some(Some(Err(error))) => {
-                self.printer.say(format_args!("{error:#}"));
-                (status, self.is_final) = (Some(crate::OWN_FAILURE), true);
-            }
-            None | Some(Some(Ok(()))) => {}
-        }
-        let is_mishap = status.is_some() && !self.is_final;
-        let mut printed = std::pin::pin!(self.printer.finish());
-        loop {
-            tokio::select! {
-                biased;
-                Some(event) = inbox.recv() => match event {
-                    Event::OutputFailed(error) if status.is_none() && error.kind() != io::ErrorKind::BrokenPipe => {
-                        return Err(error).context("cannot write the ranks' output");
-                    }
-                    _ => {}
-                },
-                // A stalled reader must not make the launcher deaf.
-                Some(number) = signals.recv() => if matches!(number, libc::SIGINT | libc::SIGTERM) {
-                    return Ok(Ending { status: status.unwrap_or(128 + number), is_mishap: false });
-                },
-                () = &mut printed => return Ok(Ending { status: status.unwrap_or(0), is_mishap }),
-            }
-        }
     }
 }
