@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use comfy_table::{CellAlignment, Table};
+
 use super::{money, short};
 use crate::{Figures, Link, Plan};
 
@@ -14,16 +16,12 @@ fn table<const N: usize>(
     header: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
 ) -> fmt::Result {
-    let rows: Vec<_> = std::iter::once(header.map(String::from)).chain(rows).collect();
-    let width =
-        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    rows.iter().try_for_each(|row| {
-        let cells = row.iter().enumerate().map(|(column, cell)| match width(column) {
-            width if column == 0 || column == N - 1 => format!("{cell:<width$}"),
-            width => format!("{cell:>width$}"),
-        });
-        writeln!(out, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())
-    })
+    let mut table = Table::new();
+    table.load_style(comfy_table::presets::NOTHING).set_header(header).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    let numbers = table.column_iter_mut().take(N - 1).skip(1);
+    numbers.for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+    writeln!(out, "{}", table.trim_fmt())
 }
 
 impl Display for Plan {
