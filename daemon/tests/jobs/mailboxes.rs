@@ -9,10 +9,6 @@ use unisono::mailbox::{Address, Bytes, Mailbox, MailboxGroup};
 
 const LONG: usize = 3 << 20;
 
-fn late() -> Instant {
-    Instant::now() + Duration::from_secs(30)
-}
-
 /// Rank 0 serves, and tells a group of each request. Every other rank asks, and listens.
 fn serve_and_listen(endpoint: &mut Endpoint) -> Result<()> {
     const REQUESTS: u64 = 300;

@@ -37,6 +37,11 @@ use unisono::{Endpoint, Rank, Result};
 const LAUNCHER: &str = env!("CARGO_BIN_EXE_unisono");
 const JOB_TIME_LIMIT: Duration = Duration::from_secs(150);
 
+/// A deadline that only a hang reaches.
+fn late() -> Instant {
+    Instant::now() + Duration::from_secs(30)
+}
+
 /// In a rank of this test's job, runs `body` and exits. In the test itself, does nothing.
 fn as_rank(body: impl FnOnce(&mut Endpoint) -> Result<()>) {
     if ["UNISONO_RANK", engines::RANK_MARK].iter().any(|name| std::env::var_os(name).is_some()) {

@@ -6,10 +6,6 @@ use crate::puppet::Puppet;
 use crate::*;
 use unisono::{Any, Presence};
 
-fn soon() -> Instant {
-    Instant::now() + Duration::from_secs(20)
-}
-
 fn obey(endpoint: &Endpoint, order: &str) -> Result<String> {
     let (verb, numbers) = order.split_once(' ').unwrap_or((order, ""));
     let numbers: Vec<u32> = numbers.split_whitespace().map(|it| it.parse().unwrap()).collect();
@@ -26,7 +22,7 @@ fn obey(endpoint: &Endpoint, order: &str) -> Result<String> {
             assert!(bytes == payload(status.tag.0, status.tag.0 as usize));
             format!("{} from {}", bytes.len(), status.source)
         }
-        ("await", &[peer]) => endpoint.await_peer(peer, soon()).map(|()| "there".into())?,
+        ("await", &[peer]) => endpoint.await_peer(peer, late()).map(|()| "there".into())?,
         ("miss", &[peer]) => {
             eventually(|| endpoint.presence(peer).unwrap() == Presence::Gone);
             "gone".into()

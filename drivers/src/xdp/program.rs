@@ -196,6 +196,9 @@ unsafe fn bpf(command: i32, fields: &[&[u8]]) -> io::Result<i32> {
 }
 
 /// [`bpf`] for commands that make a descriptor.
+///
+/// # Safety
+/// As for [`bpf`], and the command must be one of those.
 unsafe fn bpf_object(command: i32, fields: &[&[u8]]) -> io::Result<OwnedFd> {
     // SAFETY: the caller's promise; the descriptor is new.
     unsafe { bpf(command, fields).map(|fd| OwnedFd::from_raw_fd(fd)) }

@@ -58,8 +58,7 @@ impl SendBuffer {
     /// Frees the copies that have left. Reports one that could not be delivered.
     pub fn sweep(&self) -> Result {
         let (raw, mut in_flight) = (mpi().raw(), self.in_flight.borrow_mut());
-        // SAFETY: the question does not use the endpoint.
-        let is_done = |copy: &mut Copy| unsafe { raw.look(|watch| watch.is_done(&copy.transfer)) };
+        let is_done = |copy: &mut Copy| raw.look(|watch| watch.is_done(&copy.transfer));
         in_flight.extract_if(.., is_done).try_for_each(|copy| {
             self.bytes_in_flight.update(|bytes| bytes - copy.bytes.len());
             Ok(raw.finish(copy.transfer).map(drop)?)

@@ -171,10 +171,7 @@ pub fn set_empty(StatusOut(out): StatusOut<'_>) {
 }
 
 fn sweep(detached: &mut Vec<Request>) {
-    let is_done = |work: &Work| {
-        // SAFETY: the question does not use the endpoint.
-        unsafe { mpi().raw().look(|watch| work.is_done(watch)) }
-    };
+    let is_done = |work: &Work| mpi().raw().look(|watch| work.is_done(watch));
     for work in detached.iter_mut().filter_map(|it| it.work.take_if(|work| is_done(work))) {
         // The program has given up hearing of it.
         let _ = work.conclude(None, StatusOut::IGNORED);

@@ -188,8 +188,7 @@ pub fn wait(condition: &Condition<'_>) {
             ready = mpi().followers.borrow().0.iter().position(holds);
             is_done || ready.is_some()
         };
-        // SAFETY: no condition uses the endpoint.
-        unsafe { mpi().raw().wait_for(patience, anyone_is_ready) };
+        mpi().raw().wait_for(patience, anyone_is_ready);
         if is_done {
             // The one to be called when this thread leaves.
             ready.inspect(|&index| mpi().followers.borrow_mut().0.swap(0, index));
@@ -216,8 +215,7 @@ fn follow(condition: &Condition<'_>, ready: Option<usize>) {
 
 /// Makes a little progress, and returns whether `condition` holds. It must not use the endpoint.
 pub fn poll(condition: impl FnMut(&mut Watch<'_>) -> bool) -> bool {
-    // SAFETY: the caller's promise.
-    let holds = unsafe { mpi().raw().wait_for(Patience::None, condition) };
+    let holds = mpi().raw().wait_for(Patience::None, condition);
     let vain_polls = if holds { 0 } else { mpi().vain_polls.get() + 1 };
     mpi().vain_polls.set(vain_polls % POLLS_PER_YIELD);
     if vain_polls == POLLS_PER_YIELD {

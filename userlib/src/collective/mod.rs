@@ -32,6 +32,7 @@ use circle::{Circle, Route};
 use foldhash::HashMap;
 use on_hosts::Schedule;
 use slab::Slab;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use unisono_drivers::{Flush, Transport};
 use unisono_uapi::Rank;
 use unisono_uapi::group::Verb;
@@ -64,8 +65,17 @@ impl Common {
         self.open -= usize::from(task.work.verb != Verb::Leave);
         self.calling_back -= usize::from(task.calls_back());
         if task.orphaned.is_some() {
-            self.tasks.remove(id);
+            self.discard(id);
         }
+    }
+
+    /// The task's operator may have a destructor of the program's. Its panic must not unwind through
+    /// the call that is making progress, whose own operation still holds its caller's buffer.
+    #[cold]
+    fn discard(&mut self, id: TaskId) {
+        let task = AssertUnwindSafe(self.tasks.remove(id));
+        // The hook has reported it. The payload's destructor could panic in turn.
+        std::mem::forget(catch_unwind(move || drop(task)));
     }
 
     fn transfer(&mut self, id: TaskId, circle: &Circle) {
@@ -92,7 +102,8 @@ pub struct Groups {
     boards: usize,
 }
 
-// SAFETY: the raw pointers in tasks stand for borrows of plain bytes, which any thread may use.
+// SAFETY: the raw pointers in tasks stand for borrows of plain bytes, which any thread may use,
+// and operators are `Send`.
 unsafe impl Send for Groups {}
 
 impl Groups {

@@ -84,7 +84,8 @@ impl Raw<'_> {
     /// Starts a send. Returns `None` if it has already left.
     ///
     /// # Safety
-    /// `memory` must stay valid and unchanged until the transfer is done.
+    /// `memory` must stay valid and unchanged until the transfer is done, and the transfer must be
+    /// given to no other endpoint.
     #[inline(always)]
     pub unsafe fn start_send(
         self,
@@ -120,7 +121,8 @@ impl Raw<'_> {
     /// Starts a receive. It takes a message that is too long as well, and keeps what fits.
     ///
     /// # Safety
-    /// `memory` must stay valid for writes, and unused by others, until the transfer is done.
+    /// `memory` must stay valid for writes, and unused by others, until the transfer is done, and
+    /// the transfer must be given to no other endpoint.
     #[inline(always)]
     pub unsafe fn start_recv(
         self,
@@ -171,11 +173,9 @@ impl Raw<'_> {
     }
 
     /// Makes progress until `condition` holds or patience runs out, and returns whether it holds.
-    ///
-    /// # Safety
-    /// `condition` must not use the endpoint.
+    /// If `condition` uses the endpoint, the process aborts.
     #[inline]
-    pub unsafe fn wait_for(
+    pub fn wait_for(
         self,
         patience: Patience,
         mut condition: impl FnMut(&mut Watch<'_>) -> bool,
@@ -187,12 +187,9 @@ impl Raw<'_> {
         self.0.visit().wait(patience, attempt).is_some()
     }
 
-    /// Asks `question` without making progress.
-    ///
-    /// # Safety
-    /// `question` must not use the endpoint.
+    /// Asks `question` without making progress. If it uses the endpoint, the process aborts.
     #[inline]
-    pub unsafe fn look<R>(self, question: impl FnOnce(&mut Watch<'_>) -> R) -> R {
+    pub fn look<R>(self, question: impl FnOnce(&mut Watch<'_>) -> R) -> R {
         question(&mut Watch(&mut self.0.visit()))
     }
 

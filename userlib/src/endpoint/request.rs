@@ -91,12 +91,18 @@ enum Stage {
 ///
 /// If it is dropped, a send is still delivered, and a receive is cancelled unless it has matched.
 /// If it is forgotten, an owned buffer leaks. Both are sound.
-#[derive(Debug)]
 pub struct Request<B: Storage> {
     endpoint: u64,
     stage: Stage,
     /// `None` once the request has ended.
     buffer: Option<B>,
+}
+
+/// The buffer is left out, as the keeper thread or a device may be writing to it.
+impl<B: Storage> std::fmt::Debug for Request<B> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Request").field("stage", &self.stage).finish_non_exhaustive()
+    }
 }
 
 impl<B: Storage> Drop for Request<B> {

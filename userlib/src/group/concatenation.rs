@@ -5,6 +5,7 @@ use crate::collective::Pile;
 use std::marker::PhantomData;
 use std::ops::{Index, Range};
 use unisono_uapi::Rank;
+use zerocopy::FromBytes;
 
 /// Every member's message, back to back in rank order. It keeps its memory for the next use.
 #[derive(Clone, Debug)]
@@ -22,9 +23,7 @@ impl<T> Default for Concatenation<T> {
 
 impl<T: Plain> Concatenation<T> {
     fn at(&self, span: Range<usize>) -> &[T] {
-        let bytes = &self.pile.bytes()[span];
-        // SAFETY: the pile is aligned, spans are whole elements, and any bytes are a `T`.
-        unsafe { std::slice::from_raw_parts(bytes.as_ptr().cast(), bytes.len() / size_of::<T>()) }
+        <[T]>::ref_from_bytes(&self.pile.bytes()[span]).expect("spans are whole, aligned elements")
     }
 
     /// All the messages as one.

@@ -57,7 +57,8 @@ impl Segment<'_> {
         len: usize,
         from: Span,
     ) -> Result<Option<Ticket>> {
-        // SAFETY: the caller's promise, and the range has been checked.
+        // SAFETY: the caller's promise, and the range has been checked. Other ranks may use it
+        // meanwhile, so its slice goes only to a copy, and no byte of it decides anything.
         unsafe {
             match self.locate(offset, len)? {
                 _ if len == 0 => {}
@@ -80,7 +81,7 @@ impl Segment<'_> {
         len: usize,
         into: Span,
     ) -> Result<Option<Ticket>> {
-        // SAFETY: the caller's promise, and the range has been checked.
+        // SAFETY: as in `start_put`.
         unsafe {
             match self.locate(offset, len)? {
                 _ if len == 0 => {}

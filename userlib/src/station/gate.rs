@@ -5,6 +5,7 @@
 
 use rustix::thread::{MembarrierCommand, membarrier};
 use std::cell::UnsafeCell;
+use std::io::Write;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence, fence};
 use std::sync::{Mutex, PoisonError};
@@ -60,7 +61,9 @@ impl<T> Gate<T> {
     #[cold]
     fn wait_for_guest(&self) {
         if self.visits.load(Relaxed).is_multiple_of(2) {
-            eprintln!("unisono: an operator or a `Serialize` has called the endpoint that runs it");
+            // `eprintln!` would panic on a closed pipe, and unwind past the abort.
+            let why = "unisono: an operator or a `Serialize` has called the endpoint that runs it";
+            let _ = writeln!(std::io::stderr(), "{why}");
             std::process::abort();
         }
         // Pairs with the fence in `claim`.

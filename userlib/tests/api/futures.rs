@@ -1,6 +1,6 @@
 //! Futures, shared endpoints and the poller.
 
-use super::{SIZES, meet, pair, payload, soon, with_driver};
+use super::{SIZES, late, meet, pair, payload, soon, with_driver};
 use rustix::event::{Timespec, epoll};
 use std::os::fd::AsFd;
 use std::pin::{Pin, pin};
@@ -15,10 +15,6 @@ use unisono::group::{Call, Op, Operator};
 use unisono::settings::Bulk;
 use unisono::testing::{run, run_with};
 use unisono::{Any, Driver, Endpoint, Error, Rank, Result, Settings, SharedEndpoint};
-
-pub fn late() -> Instant {
-    Instant::now() + Duration::from_secs(30)
-}
 
 /// A lost wake-up fails the test, and does not hang it.
 pub fn finish<F: Future>(future: F) -> F::Output {

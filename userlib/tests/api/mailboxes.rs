@@ -1,7 +1,7 @@
 //! Mailboxes: names, posts, requests and groups.
 
-use super::futures::{drive, each_way, finish, late, poll_once, stand_still, tokio};
-use super::{SIZES, meet, on_each_driver, pair, payload, soon};
+use super::futures::{drive, each_way, finish, poll_once, stand_still, tokio};
+use super::{SIZES, late, meet, on_each_driver, pair, payload, soon};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::pin::pin;

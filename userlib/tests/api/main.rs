@@ -77,6 +77,12 @@ fn meet(endpoint: &Endpoint) -> Result<()> {
     Ok(())
 }
 
+/// A deadline that only a hang reaches.
+fn late() -> Instant {
+    Instant::now() + Duration::from_secs(60)
+}
+
+/// A deadline that is meant to pass.
 fn soon() -> Instant {
     Instant::now() + Duration::from_millis(30)
 }

@@ -220,3 +220,12 @@ fn a_scope_that_fails_or_panics_releases_its_slices() {
         },
     );
 }
+
+#[test]
+fn showing_a_request_does_not_read_the_buffer_that_is_being_filled() {
+    unisono::testing::run(1, |endpoint| {
+        let request = endpoint.irecv(0, 0, vec![123_456_789_123u64; 4])?;
+        assert!(!format!("{request:?}").contains("123456789123"));
+        Ok(())
+    });
+}

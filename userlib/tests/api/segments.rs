@@ -1,5 +1,6 @@
 //! Shared segments, mapped and by messages.
 
+use crate::late;
 use std::time::{Duration, Instant};
 use unisono::group::Op;
 use unisono::segment::raw::{Part, Rule, Span, Update};
@@ -20,10 +21,6 @@ fn fault<T: std::fmt::Debug>(result: Result<T>) -> Fault {
         Err(Error::Segment(fault)) => *fault,
         other => panic!("{other:?} is no segment's fault"),
     }
-}
-
-fn late() -> Instant {
-    Instant::now() + Duration::from_secs(60)
 }
 
 #[test]

@@ -149,3 +149,29 @@ fn a_scale_of_more_than_a_word_names_the_right_members() {
         Ok(())
     });
 }
+
+/// Unwinding would leave the receive with a buffer that its caller has taken back.
+#[test]
+fn a_dropped_operations_operator_cannot_unwind_through_another_call() {
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            panic!("an operator's destructor panics, as this test intends");
+        }
+    }
+    testing::run(2, |endpoint| {
+        let world = endpoint.world();
+        world.barrier()?;
+        if endpoint.rank() == Rank(1) {
+            endpoint.recv::<u8>(0, 0, &mut [])?;
+            world.allreduce_in_place(Operator::new(u8::wrapping_add), &mut [1])?;
+            return endpoint.send(0, 0, &vec![7u8; 1 << 20]);
+        }
+        let bomb = Bomb;
+        let add = move |left: u8, right| (&bomb, left.wrapping_add(right)).1;
+        drop(world.start(Call::allreduce_in_place(Operator::new(add), &mut [1])));
+        endpoint.send::<u8>(1, 0, &[])?;
+        assert!(endpoint.recv_vec::<u8>(1, 0)?.1 == vec![7; 1 << 20]);
+        Ok(())
+    });
+}

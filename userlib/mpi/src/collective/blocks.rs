@@ -222,7 +222,8 @@ impl Flat {
 
     #[inline(always)]
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: they are the copy, or the program's for the call. Only the spans are ever touched.
+        // SAFETY: they are the copy, or the program's for the call. Between the spans of the latter
+        // may lie anything, even another buffer: a call keeps only the address, and touches the spans.
         unsafe { std::slice::from_raw_parts(self.start, self.len) }
     }
 

@@ -153,12 +153,15 @@ impl Access {
     }
 
     /// Makes it an update.
+    ///
+    /// # Safety
+    /// The input must hold the update's operands, and the rule must have been checked.
     #[inline]
-    pub fn follow(&mut self, Rule { update, unit }: Rule) {
+    pub unsafe fn follow(&mut self, Rule { update, unit }: Rule) {
         (self.code, self.unit, self.operands) = (update.code(), unit, update.operands() as u8);
         if self.len == unit.into() && update != Update::Read {
             let mut bytes = [0; 2 * WIDEST_ELEMENT];
-            // SAFETY: an access's input is valid until it is sent.
+            // SAFETY: the caller's promise.
             unsafe { self.input.span().load(&mut bytes[..self.len * update.operands()]) };
             self.input = Input::Inline(bytes);
         }
