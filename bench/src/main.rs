@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
 use report::Output;
 use std::process::ExitCode;
-use task::{Case, Sample, Task, Work, parse_size};
+use task::{Case, Interface, Sample, Task, Work, parse_size};
 use unisono::{Driver, Endpoint, Rank};
 
 #[derive(Parser)]
@@ -68,7 +68,7 @@ enum Command {
     Compare(compare::Options),
     /// Raw samples, for `compare`
     #[command(hide = true)]
-    Samples { tasks: Vec<Task> },
+    Samples { interface: Interface, tasks: Vec<Task> },
     /// Raw samples of iceoryx2, for `compare`
     #[cfg(feature = "iceoryx2")]
     #[command(hide = true)]
@@ -90,7 +90,10 @@ struct Options {
 impl Options {
     fn cases(&self, works: &[Work], usual_sizes: &[usize]) -> Vec<Case> {
         let sizes = if self.size.is_empty() { usual_sizes } else { &self.size };
-        works.iter().flat_map(|&work| sizes.iter().map(move |&size| Case { work, size })).collect()
+        works
+            .iter()
+            .flat_map(|&work| sizes.iter().map(move |&size| Case::new(work, size)))
+            .collect()
     }
 }
 
@@ -125,7 +128,7 @@ fn measure_and_show(cases: &[Case], options: &Options) -> Result<()> {
     let tasks = schedule(cases, options.samples as usize, driver != Driver::Shm, endpoint.size());
     // Each line wakes the launcher, so there is one a second at most.
     let mut last_shown = std::time::Instant::now();
-    let samples = measure::measure(endpoint, &tasks, |done| {
+    let samples = measure::measure(endpoint, Interface::Rust, &tasks, |done| {
         if is_first && last_shown.elapsed().as_secs() >= 1 {
             eprintln!("measuring: {}%", 100 * done / tasks.len());
             last_shown = std::time::Instant::now();
@@ -140,7 +143,7 @@ fn measure_and_show(cases: &[Case], options: &Options) -> Result<()> {
         sample,
     };
     options.output.show_own(
-        &summary::summarize(samples.into_iter().map(entry).collect()),
+        &summary::summarize(&samples.into_iter().map(entry).collect::<Vec<_>>()),
         &driver.to_string(),
     )
 }
@@ -194,7 +197,7 @@ fn run(command: Command) -> Result<()> {
         }
         Command::Segments(options) => {
             let mut cases = options.cases(&[Work::Put, Work::Get, Work::Puts], &[8, K, 64 * K, M]);
-            cases.push(Case { work: Work::FetchAdd, size: 8 });
+            cases.push(Case::new(Work::FetchAdd, 8));
             (cases, options)
         }
         Command::Groups { work, options } => {
@@ -203,8 +206,10 @@ fn run(command: Command) -> Result<()> {
         Command::Mailboxes(options) => return mailboxes::show(options),
         Command::Simulate(options) => return scaling::show(options),
         Command::Compare(options) => return compare::compare(options),
-        Command::Samples { tasks } => {
-            return print_samples(tasks, |endpoint| measure::measure(endpoint, tasks, drop));
+        Command::Samples { interface, tasks } => {
+            return print_samples(tasks, |endpoint| {
+                measure::measure(endpoint, *interface, tasks, drop)
+            });
         }
         #[cfg(feature = "iceoryx2")]
         Command::Iceoryx2 { tasks } => {

@@ -1,8 +1,8 @@
 //! Showing progress and results: tables, JSON lines, and a plot.
 
-use crate::compare::{UNISONO, UNISONO_MPI};
-use crate::summary::{FLOOR, Figures, Group};
-use crate::task::{Case, Work, show_size};
+use crate::compare::{UNISONO, is_rival};
+use crate::summary::{FLOOR, Figures, Group, geometric_mean};
+use crate::task::{Case, Work};
 use anyhow::{Context, Result};
 use comfy_table::{CellAlignment, Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -21,11 +21,11 @@ impl Progress {
         Self(ProgressBar::new(steps as u64).with_style(style))
     }
 
-    pub fn show(&self, done: usize, message: String) {
+    pub fn advance(&self, message: String) {
         if !std::io::stderr().is_terminal() {
             eprintln!("{message}");
         }
-        self.0.set_position(done as u64);
+        self.0.inc(1);
         self.0.set_message(message);
     }
 
@@ -44,7 +44,7 @@ impl Drop for Progress {
 pub struct Output {
     /// Print a JSON object a line, in place of the table
     #[arg(long)]
-    json: bool,
+    pub json: bool,
     /// Also draw time against size, as an SVG file
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
@@ -60,19 +60,8 @@ pub fn show_time(nanos: f64) -> String {
     }
 }
 
-fn of<'a>(row: &'a [Figures], library: &str) -> Option<&'a Figures> {
+pub fn of<'a>(row: &'a [Figures], library: &str) -> Option<&'a Figures> {
     row.iter().find(|figures| figures.library == library)
-}
-
-fn label(case: Case) -> [String; 2] {
-    let size = if case.work == Work::Matching {
-        format!("{} posted", case.size)
-    } else if case.work == Work::Threads {
-        format!("{} threads", case.size)
-    } else {
-        show_size(case.size)
-    };
-    [case.work.to_string(), size]
 }
 
 pub fn table(header: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -> Table {
@@ -100,7 +89,7 @@ fn json_line(
         for (name, fraction) in [("p99_ns", 0.99), ("p999_ns", 0.999), ("max_ns", 1.0)] {
             line[name] = figures.quantile(fraction).into();
         }
-    } else if matches!(case.work, Work::Stream | Work::Window) {
+    } else if case.work.is_stream() {
         line["messages_per_s"] = (1e9 / median).round().into();
         line["bytes_per_s"] = (1e9 * case.size as f64 / median).round().into();
     }
@@ -149,7 +138,7 @@ impl Output {
                 let median = ours.median();
                 let figures = match case.work {
                     _ if are_operations => {
-                        return label(case).into_iter().chain([show_time(median)]).collect();
+                        return case.label().into_iter().chain([show_time(median)]).collect();
                     }
                     Work::First => vec![show_time(median), "".into(), "".into(), "".into()],
                     _ if is_latency => {
@@ -168,7 +157,7 @@ impl Output {
                 };
                 let floor =
                     of(row, FLOOR).map(|floor| show_time(floor.median())).unwrap_or_default();
-                label(case).into_iter().chain(figures).chain([floor]).collect()
+                case.label().into_iter().chain(figures).chain([floor]).collect()
             });
             let heading = match are_operations {
                 true => format!("Operations back to back, over {driver}."),
@@ -227,7 +216,7 @@ impl Output {
 
 /// The best peer's figure over Unisono's.
 fn gain(row: &[Figures], ours: &Figures, figure: fn(&Figures) -> f64) -> Option<f64> {
-    let peers = row.iter().filter(|it| it.library != FLOOR && !it.library.starts_with(UNISONO));
+    let peers = row.iter().filter(|it| is_rival(&it.library, &ours.library));
     Some(peers.map(figure).min_by(f64::total_cmp)? / figure(ours))
 }
 
@@ -236,8 +225,7 @@ fn verdict(group: &Group) -> Option<String> {
     let rows = group.rows.iter().filter(|(case, _)| case.work.is_groups());
     let gains: Vec<_> =
         rows.filter_map(|(_, row)| gain(row, of(row, UNISONO)?, Figures::median)).collect();
-    let mean =
-        (gains.iter().map(|gain| gain.ln()).reduce(|a, b| a + b)? / gains.len() as f64).exp();
+    let mean = geometric_mean(&gains)?;
     let lost = gains.iter().filter(|&&gain| gain < 1.0).count();
     Some(format!(
         "The geometric mean of {} gains is {mean:.2}x, and {lost} are under 1x.\n",
@@ -247,9 +235,12 @@ fn verdict(group: &Group) -> Option<String> {
 
 /// Unisono's driver, and the table.
 fn comparison(group: &Group) -> Option<(&str, Table)> {
-    let ours = |row| of(row, UNISONO).or(of(row, UNISONO_MPI));
-    let rows: Vec<_> =
-        group.rows.iter().filter_map(|(&case, row)| Some((case, row, ours(row)?))).collect();
+    let is_ours = |figures: &&Figures| figures.library.starts_with(UNISONO);
+    let rows: Vec<_> = group
+        .rows
+        .iter()
+        .filter_map(|(&case, row)| Some((case, row, row.iter().find(is_ours)?)))
+        .collect();
     let driver = rows.first()?.2.driver.as_deref().unwrap_or("its default driver");
     let mut libraries: Vec<&str> = Vec::new();
     let mut fullest_first: Vec<_> = rows.iter().map(|(_, row, _)| *row).collect();
@@ -272,7 +263,7 @@ fn comparison(group: &Group) -> Option<(&str, Table)> {
         let times = libraries
             .iter()
             .map(|library| of(row, library).map(|it| show_time(it.median())).unwrap_or_default());
-        label(case)
+        case.label()
             .into_iter()
             .chain(times)
             .chain([

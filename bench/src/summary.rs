@@ -50,14 +50,18 @@ pub struct Group {
     pub rows: BTreeMap<Case, Vec<Figures>>,
 }
 
+pub fn geometric_mean(ratios: &[f64]) -> Option<f64> {
+    Some((ratios.iter().map(|ratio| ratio.ln()).reduce(|a, b| a + b)? / ratios.len() as f64).exp())
+}
+
 fn line_of(entry: &Entry) -> f64 {
     entry.sample.line_ns[0].min(entry.sample.line_ns[1])
 }
 
 /// Groups, from the lowest floor up. Libraries keep the order in which they first appear.
-pub fn summarize(entries: Vec<Entry>) -> Vec<Group> {
+pub fn summarize(entries: &[Entry]) -> Vec<Group> {
     let mut order: Vec<&str> = vec![FLOOR];
-    for entry in &entries {
+    for entry in entries {
         if !order.contains(&entry.library.as_str()) {
             order.push(&entry.library);
         }
@@ -101,13 +105,13 @@ mod tests {
 
     #[test]
     fn samples_at_unlike_floors_are_never_pooled() {
-        let case = Case { work: Work::Latency, size: 8 };
+        let case = Case::new(Work::Latency, 8);
         let entry = |line_ns, times_ns: &[f32]| Entry {
             library: "a".into(),
             driver: None,
             sample: Sample { case, is_floor: false, line_ns, times_ns: times_ns.into() },
         };
-        let groups = summarize(vec![
+        let groups = summarize(&[
             entry([200.0, 190.0], &[300.0]),
             entry([40.0, 44.0], &[60.0, 90.0]),
             entry([42.0, 195.0], &[1.0]),

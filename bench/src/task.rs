@@ -9,7 +9,7 @@ use std::str::FromStr;
 /// The largest message measured.
 const LARGEST_SIZE: u64 = 8 << 30;
 /// Non-blocking operations in flight in [`Work::Window`].
-pub const WINDOW: usize = 64;
+const WINDOW: usize = 64;
 /// The time between messages in [`Work::Paced`].
 pub const PACE_NS: u64 = 1_000_000;
 
@@ -29,10 +29,24 @@ pub enum Work {
     Stream,
     /// Non-blocking sends and receives in one direction, 64 at a time
     Window,
+    /// The same, 640 at a time
+    Flood,
+    /// `latency`, received from any source with any tag
+    Wildcard,
+    /// `latency` by synchronous sends
+    Synchronous,
+    /// `latency`, with a probe before each receive
+    Probe,
+    /// `latency` by posts to mailboxes; in MPI, `wildcard`
+    Mail,
+    /// Both ranks start a receive and a send, and wait for the two
+    Exchange,
     /// Half of a round trip of library buffers, whose payload is not touched
     Handover,
     /// A message to self that matches one of SIZE posted receives, picked at random
     Matching,
+    /// A receive of one of SIZE queued messages to self, picked at random
+    Unexpected,
     /// A whole job that trades one message, from the command to its exit
     Startup,
     /// A put into a segment or window, and a flush. This and the next two are whole round trips
@@ -49,10 +63,8 @@ pub enum Work {
     Strided,
     /// In MPI, `latency` under MPI_THREAD_MULTIPLE
     Locked,
-    /// In MPI, one message of 8-byte round trips that SIZE threads of each rank make at once
+    /// One message of 8-byte round trips that SIZE threads or tasks of each rank make at once
     Threads,
-    /// Half of a round trip through mpi4py
-    Python,
     /// A barrier. This and the rest are a group's, with SIZE in each part and the root going round
     Barrier,
     Broadcast,
@@ -69,6 +81,10 @@ pub enum Work {
     Scatterv,
     Allgatherv,
     AllToAllv,
+    /// Every other rank sends the first a message, which it receives from any source
+    Incast,
+    /// Every rank starts a receive from and a send to every other, and waits for all
+    Everyone,
     /// An allreduce with a deadline
     Deadline,
     /// An ordered broadcast in which every other member speaks
@@ -99,8 +115,19 @@ impl Work {
 
     /// Whether each message is timed, which gives percentiles.
     pub fn is_round_trip(self) -> bool {
-        matches!(self, Self::Latency | Self::First | Self::Paced | Self::Beside | Self::Handover)
-            || self.is_mpi_only() && self != Self::Threads
+        matches!(self, Self::First | Self::Paced | Self::Beside | Self::Handover)
+            || self.is_like_latency()
+            || self.is_mpi_only()
+    }
+
+    /// Whether it is [`Work::Latency`], perhaps by other calls.
+    pub fn is_like_latency(self) -> bool {
+        matches!(self, Self::Latency | Self::Locked)
+            || (Self::Wildcard..=Self::Mail).contains(&self)
+    }
+
+    pub fn is_stream(self) -> bool {
+        (Self::Stream..=Self::Flood).contains(&self)
     }
 
     pub fn is_one_sided(self) -> bool {
@@ -108,7 +135,55 @@ impl Work {
     }
 
     pub fn is_mpi_only(self) -> bool {
-        matches!(self, Self::Column | Self::Strided | Self::Locked | Self::Threads | Self::Python)
+        matches!(self, Self::Column | Self::Strided | Self::Locked)
+    }
+
+    /// What its SIZE counts, unless that is the bytes of a message.
+    pub fn counts(self) -> Option<&'static str> {
+        match self {
+            Self::Matching => Some("posted"),
+            Self::Unexpected => Some("queued"),
+            Self::Threads => Some("threads"),
+            _ => None,
+        }
+    }
+
+    /// How many of a stream's messages are in flight at once.
+    pub fn window(self) -> usize {
+        match self {
+            Self::Window => WINDOW,
+            Self::Flood => 10 * WINDOW,
+            _ => 1,
+        }
+    }
+}
+
+/// What a program calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Interface {
+    /// The crate's blocking calls and requests
+    Rust,
+    /// Its futures, on tokio and a shared endpoint
+    Async,
+    /// MPI, from C
+    Mpi,
+    /// MPI, from Python
+    Mpi4py,
+}
+
+impl Interface {
+    pub fn does(self, work: Work) -> bool {
+        use Work::*;
+        let is_everywhere = matches!(work, Latency | Stream | Wildcard | Probe | Exchange)
+            || (Barrier..=AllToAllv).contains(&work);
+        is_everywhere
+            || match self {
+                Self::Rust => !work.is_mpi_only(),
+                Self::Async => matches!(work, Mail | Threads | Incast),
+                Self::Mpi => work != Handover && work < Deadline,
+                Self::Mpi4py => matches!(work, Window | Synchronous | Put | Get),
+            }
     }
 }
 
@@ -117,9 +192,26 @@ impl Work {
 pub struct Case {
     pub work: Work,
     pub size: usize,
+    /// How far past the start of a page the buffers lie.
+    #[serde(default)]
+    pub offset: usize,
 }
 
 impl Case {
+    pub fn new(work: Work, size: usize) -> Self {
+        Self { work, size, offset: 0 }
+    }
+
+    /// Its work and its size, in words.
+    pub fn label(self) -> [String; 2] {
+        let size = match self.work.counts() {
+            Some(things) => format!("{} {things}", self.size),
+            None if self.offset > 0 => format!("{} at +{}", show_size(self.size), self.offset),
+            None => show_size(self.size),
+        };
+        [self.work.to_string(), size]
+    }
+
     /// The group's `works`, or all, at `sizes`, or the `usual` ones.
     pub fn of_groups(works: &[Work], sizes: &[usize], usual: &[usize]) -> Result<Vec<Self>> {
         anyhow::ensure!(
@@ -135,7 +227,7 @@ impl Case {
             |work: &&Work| work.is_groups() && (works.is_empty() || works.contains(work));
         let cases_of = |&work| {
             let has_size = !matches!(work, Work::Barrier | Work::Elect | Work::Skew);
-            (if has_size { sizes } else { &[0] }).iter().map(move |&size| Self { work, size })
+            (if has_size { sizes } else { &[0] }).iter().map(move |&size| Self::new(work, size))
         };
         Ok(Work::value_variants().iter().filter(is_wanted).flat_map(cases_of).collect())
     }
@@ -148,17 +240,16 @@ impl Case {
             Work::First | Work::Startup => 1,
             Work::Beside => 200,
             Work::Paced => 250,
-            Work::Latency | Work::Locked | Work::Python => by_size(most),
+            work if work.is_like_latency() => by_size(most),
             Work::Column | Work::Strided => (by_size(most) / 4).max(3),
-            Work::Threads => 200,
+            Work::Threads => most / 2 / self.size.max(1) + 1,
             Work::Put | Work::Get | Work::FetchAdd | Work::Puts if !is_networked => {
                 by_size(10 * most)
             }
-            Work::Stream => by_size(10 * most),
-            Work::Window => by_size(10 * most).next_multiple_of(WINDOW),
+            work if work.is_stream() => by_size(10 * most).next_multiple_of(work.window()),
             Work::Handover if is_networked => by_size(most),
             Work::Handover => most,
-            Work::Matching => (20_000_000 / self.size.max(1)).clamp(100, 20_000),
+            Work::Matching | Work::Unexpected => (20_000_000 / self.size.max(1)).clamp(100, 20_000),
             // With more ranks than two, they may take turns on the cores.
             _ if ranks > 2 => (by_size(most / 4) / ranks as usize).max(2),
             _ => by_size(most),
@@ -167,7 +258,7 @@ impl Case {
     }
 }
 
-/// One sample to take, written `work:size:count`.
+/// One sample to take, written `work:size:offset:count`.
 #[derive(Clone, Copy, Debug)]
 pub struct Task {
     pub case: Case,
@@ -176,7 +267,8 @@ pub struct Task {
 
 impl fmt::Display for Task {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}:{}", self.case.work, self.case.size, self.count)
+        let Case { work, size, offset } = self.case;
+        write!(f, "{work}:{size}:{offset}:{}", self.count)
     }
 }
 
@@ -184,10 +276,11 @@ impl FromStr for Task {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let [work, size, count] =
-            text.split(':').collect::<Vec<_>>().try_into().ok().context("not work:size:count")?;
+        let fields = text.split(':').collect::<Vec<_>>().try_into().ok();
+        let [work, size, offset, count] = fields.context("not work:size:offset:count")?;
         let work = Work::from_str(work, true).map_err(anyhow::Error::msg)?;
-        Ok(Self { case: Case { work, size: size.parse()? }, count: count.parse()? })
+        let case = Case { work, size: size.parse()?, offset: offset.parse()? };
+        Ok(Self { case, count: count.parse()? })
     }
 }
 

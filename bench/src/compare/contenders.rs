@@ -1,20 +1,18 @@
 //! Finding the libraries to compare, and the command that runs each with its best settings.
 
-use super::mpi_only::{unisono_mpi, with_jobs_apart};
-use crate::task::Work;
+use super::mpi_only::{on_unisono, through_python};
+use crate::task::Interface;
 use anyhow::{Context, Result, ensure};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 pub const UNISONO: &str = "Unisono";
-/// Unisono's other settings across a link: each one's name, and its flags.
-const VARIANTS: [(&str, &str); 3] = [
-    ("Unisono, seal off", "--seal off"),
-    ("Unisono, udp", "--driver udp"),
-    ("Unisono, tcp, seal off", "--driver tcp --seal off"),
-];
-const SOURCES: [(&str, &str); 3] = [
+pub const ICEORYX2: &str = "iceoryx2";
+/// What the name of a contender that runs Python has in it.
+pub const MPI4PY: &str = "mpi4py";
+const SOURCES: [(&str, &str); 4] = [
     ("mpi.c", include_str!("mpi.c")),
+    ("line.c", include_str!("line.c")),
     ("groups.c", include_str!("groups.c")),
     ("segments.c", include_str!("segments.c")),
 ];
@@ -41,6 +39,11 @@ impl Stage {
         (1..=self.ranks).map(|host| format!("h{host}")).collect::<Vec<_>>().join(",")
     }
 
+    /// What the C and Python programs pin their ranks by.
+    pub fn cpu_list(&self) -> String {
+        format!("{} {}", self.cpus[0], self.cpus[1])
+    }
+
     fn shares_cores(&self) -> bool {
         self.ranks as usize > self.cpus.len()
     }
@@ -49,10 +52,30 @@ impl Stage {
 #[derive(Clone)]
 pub struct Contender {
     pub name: String,
-    /// The command, up to its tasks.
-    pub words: Vec<String>,
+    pub interface: Interface,
+    pub launcher: Vec<String>,
+    /// What that starts, up to its tasks.
+    pub program: Vec<String>,
     pub environment: Vec<(&'static str, String)>,
-    pub does: fn(Work) -> bool,
+}
+
+impl Contender {
+    pub fn is_ours(&self) -> bool {
+        self.name.starts_with(UNISONO)
+    }
+
+    /// One of ours, with further flags for `unisono run`, which `variant` describes.
+    pub fn with_flags(&self, variant: &str, flags: &str) -> Self {
+        let launcher = [self.launcher.clone(), words(flags)].concat();
+        Self { name: format!("{}, {variant}", self.name), launcher, ..self.clone() }
+    }
+}
+
+/// Whether `library` is a peer that `ours` is measured against. Python is compared with Python.
+pub fn is_rival(library: &str, ours: &str) -> bool {
+    library != crate::summary::FLOOR
+        && !library.starts_with(UNISONO)
+        && library.contains(MPI4PY) == ours.contains(MPI4PY)
 }
 
 fn words(text: &str) -> Vec<String> {
@@ -76,19 +99,19 @@ pub fn find(stage: &Stage, mut skip: impl FnMut(&Path, anyhow::Error)) -> Result
         std::fs::write(stage.scratch.path().join(name), source)?;
     }
     let bench = std::env::current_exe()?;
-    let mut contenders = vec![launched(stage, UNISONO, &bench, "", "samples")?];
-    for (name, flags) in VARIANTS.into_iter().filter(|_| stage.rsh.is_some()) {
-        contenders.push(launched(stage, name, &bench, flags, "samples")?);
-    }
+    let own = |name, interface, how: &str| launched(stage, name, interface, &bench, how);
+    let mut contenders = vec![
+        own(UNISONO, Interface::Rust, "samples rust")?,
+        own("Unisono async", Interface::Async, "samples async")?,
+    ];
     let peers = peers_directory().unwrap_or_default();
-    match unisono_mpi(stage, &peers) {
+    match on_unisono(stage, &peers) {
         Ok(found) => contenders.extend(found),
         Err(error) => skip(&bench, error),
     }
     let iceoryx2 = peers.join("iceoryx2/bin/unisono-bench");
     if iceoryx2.is_file() && stage.rsh.is_none() {
-        let contender = launched(stage, "iceoryx2", &iceoryx2, "", "iceoryx2")?;
-        contenders.push(Contender { does: |work| work == Work::Handover, ..contender });
+        contenders.push(launched(stage, ICEORYX2, Interface::Rust, &iceoryx2, "iceoryx2")?);
     }
     let mut installed: Vec<_> = std::fs::read_dir(&peers)
         .into_iter()
@@ -107,7 +130,8 @@ pub fn find(stage: &Stage, mut skip: impl FnMut(&Path, anyhow::Error)) -> Result
                 Ok(found) => {
                     let (mpi4py, lib) = (peers.join("mpi4py/native"), bin.with_file_name("lib"));
                     for way in found {
-                        contenders.extend(with_jobs_apart(way, stage, &mpi4py, &lib)?);
+                        let python = through_python(&way, stage, &mpi4py, &lib)?;
+                        contenders.extend([way].into_iter().chain(python));
                     }
                 }
                 Err(error) => skip(&bin, error),
@@ -121,25 +145,20 @@ pub fn find(stage: &Stage, mut skip: impl FnMut(&Path, anyhow::Error)) -> Result
 pub fn launched(
     stage: &Stage,
     name: &str,
+    interface: Interface,
     program: &Path,
-    settings: &str,
-    subcommand: &str,
+    arguments: &str,
 ) -> Result<Contender> {
     let launcher = std::env::current_exe()?.with_file_name("unisono");
     ensure!(launcher.is_file(), "{} is missing: build the whole workspace", launcher.display());
     let [first, second] = stage.cpus;
     let mut command = vec![text(launcher)];
-    command.extend(words(&format!("run -q -n {} --bind {first},{second} {settings}", stage.ranks)));
+    command.extend(words(&format!("run -q -n {} --bind {first},{second}", stage.ranks)));
     command.extend(
         stage.rsh.iter().flat_map(|rsh| words(&format!("--hosts {} --rsh {rsh}", stage.hosts()))),
     );
-    command.extend([text(program), subcommand.into()]);
-    Ok(Contender {
-        name: name.into(),
-        words: command,
-        environment: Vec::new(),
-        does: |work| !work.is_mpi_only(),
-    })
+    let program = [vec![text(program)], words(arguments)].concat();
+    Ok(Contender { name: name.into(), interface, launcher: command, program, environment: vec![] })
 }
 
 pub fn output_of(command: &mut Command) -> Result<String> {
@@ -179,19 +198,13 @@ fn mpi(stage: &Stage, bin: &Path, index: usize, is_ours: bool) -> Result<Vec<Con
     let is_version =
         |word: &&str| word.starts_with(|first: char| first.is_ascii_digit()) && word.contains('.');
     let version = about.split_whitespace().find(is_version).unwrap_or_default();
-    let way = |name: &str, flags: String, environment: Vec<(&'static str, String)>| {
-        let arguments = [text(&program), stage.cpus[0].to_string(), stage.cpus[1].to_string()];
-        Contender {
-            name: format!("{name} {version}"),
-            words: [
-                vec![text(bin.join("mpirun"))],
-                words(&format!("-n {} {flags}", stage.ranks)),
-                arguments.into(),
-            ]
+    let way = |name: &str, flags: String, environment: Vec<(&'static str, String)>| Contender {
+        name: format!("{name} {version}"),
+        interface: Interface::Mpi,
+        launcher: [vec![text(bin.join("mpirun"))], words(&format!("-n {} {flags}", stage.ranks))]
             .concat(),
-            environment: [base.clone(), environment].concat(),
-            does: |_| true,
-        }
+        program: [vec![text(&program)], words(&stage.cpu_list())].concat(),
+        environment: [base.clone(), environment].concat(),
     };
     let hydra_hosts = stage
         .rsh

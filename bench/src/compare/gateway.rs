@@ -1,6 +1,6 @@
 //! `compare --net --gateway`: Unisono through a gateway, beside MPI through the same machine's kernel.
 
-use super::contenders::{Contender, Stage, UNISONO, launched, output_of, text};
+use super::contenders::{Contender, Stage, output_of, text};
 use anyhow::Result;
 use std::process::Command;
 
@@ -25,15 +25,14 @@ fn cluster_flags(stage: &Stage, [east, west]: [&str; 2]) -> Result<[String; 2]> 
 /// Has the gateway's kernel route for the peers, and sends Unisono through its gateway instead.
 pub fn reroute(stage: &Stage, contenders: &mut Vec<Contender>) -> Result<()> {
     output_of(Command::new("sh").args(["-ec", ROUTING]))?;
-    contenders.retain(|it| !it.name.starts_with("Unisono,"));
-    let (bench, flags) = (std::env::current_exe()?, cluster_flags(stage, ["auto"; 2])?);
-    for own in contenders.iter_mut().filter(|it| it.name.starts_with(UNISONO)) {
-        own.words.splice(2..2, flags.clone());
+    let (mut direct, mut mixed) =
+        (contenders[0].with_flags("direct", ""), contenders[0].with_flags("xdp to tcp", ""));
+    direct.launcher.iter_mut().filter(|it| *it == "h1,h2").for_each(|it| *it = "d1,d2".into());
+    mixed.launcher.extend(cluster_flags(stage, ["xdp", "tcp"])?);
+    let flags = cluster_flags(stage, ["auto"; 2])?;
+    for own in contenders.iter_mut().filter(|it| it.is_ours()) {
+        own.launcher.extend(flags.clone());
     }
-    let mut direct = launched(stage, DIRECT, &bench, "", "samples")?;
-    direct.words.iter_mut().filter(|word| *word == "h1,h2").for_each(|word| *word = "d1,d2".into());
-    let mut mixed = launched(stage, "Unisono, xdp to tcp", &bench, "", "samples")?;
-    mixed.words.splice(2..2, cluster_flags(stage, ["xdp", "tcp"])?);
     contenders.splice(1..1, [direct, mixed]);
     Ok(())
 }

@@ -1,12 +1,12 @@
 /* The group's work on MPI, for mpi.c to include. It mirrors measure/groups.rs. */
 
 enum { BARRIER, BROADCAST, REDUCE, ALLREDUCE, REDUCESCATTER, SCAN, GATHER, SCATTER, ALLGATHER, ALLTOALL,
-       GATHERV, SCATTERV, ALLGATHERV, ALLTOALLV, GROUP_WORKS, MOST_RANKS = 99 };
+       GATHERV, SCATTERV, ALLGATHERV, ALLTOALLV, INCAST, EVERYONE, GROUP_WORKS, MOST_RANKS = 99 };
 
 static int group_work(const struct task *task) {
     static const char *const names[GROUP_WORKS] = {
         "barrier", "broadcast", "reduce", "allreduce", "reducescatter", "scan", "gather", "scatter",
-        "allgather", "alltoall", "gatherv", "scatterv", "allgatherv", "alltoallv"};
+        "allgather", "alltoall", "gatherv", "scatterv", "allgatherv", "alltoallv", "incast", "everyone"};
     for (int work = 0; work < GROUP_WORKS; work++)
         if (is(task, names[work])) return work;
     return -1;
@@ -20,8 +20,31 @@ static inline void check_sums(size_t size, size_t round, int members) {
     union { uint64_t bits; double value; } each = {pattern(addend(round))};
     double error = ((volatile double *)incoming)[size / 8 - 1] / each.value - members;
     static void *volatile found;
-    if (!is_few_words(size)) found = memchr(incoming, 1, size);
+    if (!is_few_words(incoming, size)) found = memchr(incoming, 1, size);
     require(error > -0.5 && error < 0.5, "a sum is wrong");
+}
+
+static void incast(int size) {
+    if (rank != 0) {
+        fill(outgoing, size, rank);
+        MPI_Send(outgoing, size, MPI_BYTE, 0, 1, MPI_COMM_WORLD);
+    }
+    for (int i = 1; rank == 0 && i < ranks; i++) {
+        MPI_Status status;
+        MPI_Recv(incoming, size, MPI_BYTE, MPI_ANY_SOURCE, 1, MPI_COMM_WORLD, &status);
+        check(incoming, size, status.MPI_SOURCE);
+    }
+}
+
+static void everyone(size_t size, size_t round) {
+    MPI_Request requests[2 * MOST_RANKS], *next = requests;
+    fill(outgoing, size * (ranks - 1), round);
+    for (int i = 1; i < ranks; i++)
+        MPI_Irecv(incoming + (i - 1) * size, size, MPI_BYTE, (rank + ranks - i) % ranks, 1, MPI_COMM_WORLD, next++);
+    for (int i = 1; i < ranks; i++)
+        MPI_Isend(outgoing + (i - 1) * size, size, MPI_BYTE, (rank + i) % ranks, 1, MPI_COMM_WORLD, next++);
+    MPI_Waitall(next - requests, requests, MPI_STATUSES_IGNORE);
+    check(incoming, size * (ranks - 1), round);
 }
 
 static inline void group_round(int work, int size, size_t round, const int *counts, const int *starts) {
@@ -32,6 +55,10 @@ static inline void group_round(int work, int size, size_t round, const int *coun
     case BARRIER:
         MPI_Barrier(all);
         return;
+    case INCAST:
+        return incast(size);
+    case EVERYONE:
+        return everyone(size, round);
     case BROADCAST:
         if (is_root) fill(incoming, size, round);
         MPI_Bcast(incoming, size, MPI_BYTE, root, all);

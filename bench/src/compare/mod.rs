@@ -1,27 +1,36 @@
 //! `compare`: the same work on Unisono and on each peer, taking turns.
 
+mod cases;
 mod contenders;
 mod gateway;
+mod jobs;
 mod mpi_only;
+mod ranking;
+mod sweep;
 
-pub use contenders::UNISONO;
-pub use mpi_only::UNISONO_MPI;
+pub use contenders::{UNISONO, is_rival};
+pub use jobs::Line;
 
 use crate::report::{self, Output};
-use crate::summary::{self, Entry};
-use crate::task::{Case, Sample, Task, Work, parse_size};
-use anyhow::{Context, Result, bail, ensure};
+use crate::summary::{self, Entry, Group};
+use crate::task::{Case, Interface, Work, parse_size};
+use anyhow::{Context, Result, ensure};
 use contenders::{Contender, Stage};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::process::Command;
+use unisono::Driver;
 
 const WITH_HOSTS: &str = include_str!("../../../scripts/with-hosts");
 /// Set by that script, among its hosts.
 const RSH_VARIABLE: &str = "UNISONO_TEST_RSH";
 /// Samples of each case in one run of a contender.
 const REPEATS: usize = 3;
-const RUN_TIMEOUT_S: &str = "300";
+/// Unisono's other settings across a link: each one's name, and its flags.
+const VARIANTS: [(&str, &str); 3] = [
+    ("seal off", "--seal off"),
+    ("udp", "--driver udp"),
+    ("tcp, seal off", "--driver tcp --seal off"),
+];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -43,9 +52,24 @@ pub struct Options {
     /// The sizes, such as 8,4K,1M [default: a range for each kind of work]
     #[arg(long, value_delimiter = ',', value_parser = parse_size)]
     size: Vec<usize>,
-    /// How many turns each library takes
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=1000))]
-    rounds: u32,
+    /// The interfaces to call [default: rust,mpi; in a sweep, all]
+    #[arg(long, value_delimiter = ',')]
+    interface: Vec<Interface>,
+    /// Draw sizes, offsets and ranks for all the work, and sort the rows by their gain
+    #[arg(long, conflicts_with_all = ["loss", "gateway", "group", "size", "plot"])]
+    sweep: bool,
+    /// What a sweep draws from
+    #[arg(long, default_value_t = 1, requires = "sweep")]
+    seed: u64,
+    /// The drivers that a sweep covers; xdp needs root
+    #[arg(long, value_delimiter = ',', default_value = "shm,xdp,udp,tcp", requires = "sweep", value_parser = parse_driver)]
+    driver: Vec<Driver>,
+    /// The ranks of one stage of a sweep
+    #[arg(long, hide = true, requires = "sweep")]
+    stage: Option<u32>,
+    /// How many turns each library takes [default: 5; in a sweep, 3]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    rounds: Option<u32>,
     /// Leave out the peers whose names contain none of these
     #[arg(long, value_delimiter = ',', value_name = "NAMES")]
     only: Vec<String>,
@@ -67,60 +91,135 @@ impl Options {
     }
 
     fn ranks(&self) -> u32 {
-        self.group.unwrap_or(2)
+        self.stage.or(self.group).unwrap_or(2)
     }
 
-    fn cases(&self) -> Result<Vec<Case>> {
-        const K: usize = 1 << 10;
-        const M: usize = 1 << 20;
-        if self.group.is_some() || self.work.iter().any(|work| work.is_groups()) {
-            let mut cases =
-                Case::of_groups(&self.work, &self.size, &[8, 256, 8 * K, 256 * K, 16 * M])?;
-            cases.retain(|case| case.work.is_collective());
-            return Ok(cases);
+    fn rounds(&self) -> usize {
+        self.rounds.unwrap_or(if self.sweep { 3 } else { 5 }) as usize
+    }
+
+    fn is_wanted(&self, contender: &Contender) -> bool {
+        let is_called = |interface| match self.interface.is_empty() {
+            true => self.sweep || matches!(interface, Interface::Rust | Interface::Mpi),
+            false => self.interface.contains(&interface),
+        };
+        let name = contender.name.to_lowercase();
+        let is_named = |part: &String| name.contains(&part.to_lowercase());
+        match contender.interface {
+            // It also measures the floor.
+            _ if contender.name == UNISONO => true,
+            interface if contender.is_ours() => is_called(interface),
+            Interface::Mpi4py if !is_called(Interface::Mpi4py) => false,
+            _ => self.only.is_empty() || self.only.iter().any(is_named),
         }
-        let usual_sizes = |work| match (work, self.net) {
-            (Work::Latency, false) => {
-                &[8, 64, 256, K, 4 * K, 16 * K, 64 * K, 256 * K, M, 4 * M, 16 * M, 64 * M][..]
+    }
+
+    fn place(&self) -> String {
+        let place = match (self.net, self.loss) {
+            (_, Some(percent)) => format!("across a bridge that drops {percent}% of packets"),
+            (true, None) if self.gateway => {
+                "through a gateway and two veth pairs, which are no physical NICs".into()
             }
-            (Work::Latency, true) => {
-                &[8, 64, 256, K, 4 * K, 16 * K, 64 * K, 256 * K, M, 4 * M, 16 * M, 64 * M]
+            (true, None) if self.is_bridged() => {
+                "across a bridge of veth pairs, which are no physical NICs".into()
             }
-            (Work::Stream, _) => &[8, K, 64 * K, M],
-            (Work::First | Work::Paced | Work::Window, _) => &[8],
-            (Work::Beside, _) => &[16 * M],
-            (Work::Startup, _) => &[0],
-            (Work::Column | Work::Strided, _) => &[K, 64 * K, M],
-            (Work::Locked | Work::Python, _) => &[8],
-            (Work::Put | Work::Get, _) => &[8, K, 64 * K, M, 16 * M],
-            (Work::Puts | Work::FetchAdd, _) => &[8],
-            (Work::Threads, _) => &[2, 4],
-            (Work::Handover, false) => &[4 * K, 64 * M],
-            (Work::Matching, false) => &[1, 10_000],
-            _ => &[],
+            (true, None) => "across a veth pair, which is no physical NIC".into(),
+            (false, None) => "on one host".into(),
         };
-        let works = if self.work.is_empty() {
-            <Work as clap::ValueEnum>::value_variants()
-        } else {
-            &self.work
-        };
-        let cases_of = |&work: &Work| {
-            let is_chosen = !self.size.is_empty()
-                && (!self.work.is_empty() || matches!(work, Work::Latency | Work::Stream));
-            let sizes = if is_chosen {
-                &self.size
-            } else if self.size.is_empty() {
-                usual_sizes(work)
-            } else {
-                &[]
+        self.group.map_or(place.clone(), |ranks| format!("among {ranks} ranks {place}"))
+    }
+}
+
+fn parse_driver(text: &str) -> Result<Driver> {
+    let drivers = [Driver::Shm, Driver::Xdp, Driver::Udp, Driver::Tcp];
+    let named = drivers.into_iter().find(|driver| text.eq_ignore_ascii_case(&driver.to_string()));
+    named.context("test hosts have shm, xdp, udp and tcp")
+}
+
+/// The contenders, and the samples that they have given.
+struct Contest {
+    stage: Stage,
+    contenders: Vec<Contender>,
+    entries: Vec<Entry>,
+}
+
+impl Contest {
+    fn new(options: &Options, rsh: Option<String>) -> Result<Self> {
+        let allowed = rustix::thread::sched_getaffinity(None)?;
+        let mut cpus = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+        let cpus = cpus.next().zip(cpus.next()).context("a comparison needs two CPUs")?.into();
+        let stage = Stage { cpus, ranks: options.ranks(), rsh, scratch: tempfile::tempdir()? };
+        let mut contenders = contenders::find(&stage, |bin, error| {
+            eprintln!("skipping the MPI in {}: {error:#}", bin.display())
+        })?;
+        contenders.retain(|contender| options.is_wanted(contender));
+        if options.only.is_empty() && contenders.iter().all(Contender::is_ours) {
+            eprintln!("found no MPI to compare with: scripts/peers installs some");
+        }
+        if options.gateway {
+            gateway::reroute(&stage, &mut contenders)?;
+        } else if options.net && options.sweep {
+            let ours: Vec<_> = contenders.extract_if(.., |it| it.is_ours()).collect();
+            let drivers = options.driver.iter().filter(|&&driver| driver != Driver::Shm);
+            let on = |driver: &Driver| {
+                let (name, flags) = (driver.to_string(), format!("--driver {driver}"));
+                // The default is AF_XDP with TCP for bulk, and the rows name the driver that it got.
+                let flags = if *driver == Driver::Xdp { String::new() } else { flags };
+                ours.iter().map(move |own| own.with_flags(&name, &flags))
             };
-            sizes.iter().map(move |&size| Case { work, size })
-        };
-        Ok(works.iter().filter(|work| !work.is_groups()).flat_map(cases_of).collect())
+            contenders.splice(0..0, drivers.flat_map(on));
+        } else if options.net {
+            let variants = VARIANTS.map(|(name, flags)| contenders[0].with_flags(name, flags));
+            let is_named = |it: &Contender| options.only.iter().any(|part| it.name.contains(part));
+            let wanted = variants.into_iter().filter(|it| options.only.is_empty() || is_named(it));
+            contenders.splice(1..1, wanted);
+        }
+        Ok(Self { stage, contenders, entries: Vec::new() })
+    }
+
+    /// Gives each contender `rounds` turns. A peer that fails is left out from then on.
+    fn play(&mut self, cases: &[Case], repeats: usize, rounds: usize) -> Result<()> {
+        let is_networked = self.stage.rsh.is_some();
+        let tasks = crate::schedule(cases, repeats, is_networked, self.stage.ranks);
+        let progress = report::Progress::new(rounds * self.contenders.len());
+        for round in 1..=rounds {
+            let mut turn = 0;
+            while let Some(contender) = self.contenders.get(turn) {
+                progress.advance(format!("round {round} of {rounds}: {}", contender.name));
+                match jobs::run(
+                    contender,
+                    &tasks,
+                    is_networked && contender.name != gateway::DIRECT,
+                ) {
+                    Ok(found) => {
+                        // The variants' floors are other devices'.
+                        let kept = found.into_iter().filter(|it| turn == 0 || !it.sample.is_floor);
+                        self.entries.extend(kept);
+                        turn += 1;
+                    }
+                    Err(error) if contender.is_ours() => {
+                        return Err(error.context(contender.name.clone()));
+                    }
+                    Err(error) => {
+                        progress.warn(format!("leaving out {}: {error:#}", contender.name));
+                        self.contenders.remove(turn);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn groups(&self) -> Vec<Group> {
+        summary::summarize(&self.entries)
     }
 }
 
 pub fn compare(options: &Options) -> Result<()> {
+    if options.sweep && options.stage.is_none() {
+        ensure!(!options.net, "a sweep covers the link by itself: --driver narrows it");
+        return sweep::sweep(options);
+    }
     let rsh = std::env::var(RSH_VARIABLE).ok().filter(|_| options.net);
     if options.net && rsh.is_none() {
         let mut again = Command::new("bash");
@@ -132,65 +231,14 @@ pub fn compare(options: &Options) -> Result<()> {
         return Err(again.exec()).context("starting bash to make the test hosts");
     }
     options.loss.map(drop_on_bridge).transpose()?;
-    let allowed = rustix::thread::sched_getaffinity(None)?;
-    let mut cpus = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
-    let cpus = cpus.next().zip(cpus.next()).context("a comparison needs two CPUs")?.into();
-    let stage = Stage { cpus, ranks: options.ranks(), rsh, scratch: tempfile::tempdir()? };
-    let mut contenders = contenders::find(&stage, |bin, error| {
-        eprintln!("skipping the MPI in {}: {error:#}", bin.display())
-    })?;
-    if options.gateway {
-        gateway::reroute(&stage, &mut contenders)?;
+    let mut contest = Contest::new(options, rsh)?;
+    if options.sweep {
+        return sweep::stage(options, contest);
     }
-    let is_wanted = |name: &str| {
-        options.only.iter().any(|part| name.to_lowercase().contains(&part.to_lowercase()))
-    };
-    contenders.retain(|it| options.only.is_empty() || it.name == UNISONO || is_wanted(&it.name));
-    if options.only.is_empty() && contenders.iter().all(|it| it.name.starts_with(UNISONO)) {
-        eprintln!("found no MPI to compare with: scripts/peers installs some");
-    }
-    let tasks = crate::schedule(&options.cases()?, REPEATS, options.net, options.ranks());
-    ensure!(!tasks.is_empty(), "that leaves nothing to measure");
-
-    let progress = report::Progress::new(options.rounds as usize * contenders.len());
-    let mut entries = Vec::new();
-    let mut failed = Vec::new();
-    for round in 0..options.rounds as usize {
-        for (turn, contender) in contenders.iter().enumerate() {
-            progress.show(
-                round * contenders.len() + turn,
-                format!("round {} of {}: {}", round + 1, options.rounds, contender.name),
-            );
-            if failed.contains(&turn) {
-                continue;
-            }
-            match run(contender, &tasks, options.net && contender.name != gateway::DIRECT) {
-                // The variants' floors are other devices'.
-                Ok(found) => {
-                    entries.extend(found.into_iter().filter(|it| turn == 0 || !it.sample.is_floor))
-                }
-                Err(error) if turn == 0 => return Err(error.context(UNISONO)),
-                Err(error) => {
-                    progress.warn(format!("leaving out {}: {error:#}", contender.name));
-                    failed.push(turn);
-                }
-            }
-        }
-    }
-    drop(progress);
-    let place = match (options.net, options.loss) {
-        (_, Some(percent)) => format!("across a bridge that drops {percent}% of packets"),
-        (true, None) if options.gateway => {
-            "through a gateway and two veth pairs, which are no physical NICs".into()
-        }
-        (true, None) if options.is_bridged() => {
-            "across a bridge of veth pairs, which are no physical NICs".into()
-        }
-        (true, None) => "across a veth pair, which is no physical NIC".into(),
-        (false, None) => "on one host".into(),
-    };
-    let place = options.group.map_or(place.clone(), |ranks| format!("among {ranks} ranks {place}"));
-    options.output.show_comparison(&summary::summarize(entries), &place)
+    let cases = cases::chosen(options)?;
+    ensure!(!cases.is_empty(), "that leaves nothing to measure");
+    contest.play(&cases, REPEATS, options.rounds())?;
+    options.output.show_comparison(&contest.groups(), &options.place())
 }
 
 fn drop_on_bridge(percent: u8) -> Result<()> {
@@ -201,97 +249,4 @@ fn drop_on_bridge(percent: u8) -> Result<()> {
     let status = Command::new("ip").args(["netns", "exec", "switch", "nft", &table]).status()?;
     ensure!(status.success(), "nft could not make the bridge drop packets");
     Ok(())
-}
-
-/// Packets through the test host's interface so far.
-fn packets_on_link() -> Result<usize> {
-    Ok(std::fs::read_to_string("/sys/class/net/eth0/statistics/tx_packets")?.trim().parse()?)
-}
-
-/// What `unisono-bench samples` and the C program print, a line each.
-#[derive(serde::Serialize, serde::Deserialize)]
-pub struct Line {
-    #[serde(flatten)]
-    pub sample: Sample,
-    #[serde(default)]
-    pub driver: Option<String>,
-}
-
-/// Runs a contender's job, and returns what it printed.
-fn launch(contender: &Contender, tasks: &[&Task]) -> Result<Vec<u8>> {
-    let output = Command::new("timeout")
-        .args(["--foreground", "--kill-after=5", RUN_TIMEOUT_S])
-        .args(&contender.words)
-        .args(tasks.iter().map(ToString::to_string))
-        .envs(contender.environment.clone())
-        .stdin(Stdio::null())
-        .output()
-        .context("running `timeout`")?;
-    ensure!(
-        output.status.success(),
-        "{}\n{}",
-        output.status,
-        String::from_utf8_lossy(&output.stderr).trim()
-    );
-    Ok(output.stdout)
-}
-
-fn run(contender: &Contender, tasks: &[Task], is_networked: bool) -> Result<Vec<Entry>> {
-    let tasks = tasks.iter().filter(|task| (contender.does)(task.case.work));
-    let (startups, tasks): (Vec<_>, Vec<_>) =
-        tasks.partition(|task| task.case.work == Work::Startup);
-    let time_startup = |task: &Task| {
-        // The queue of the job before stays busy for a while.
-        std::thread::sleep(Duration::from_millis(100));
-        let start = Instant::now();
-        launch(contender, &[task])?;
-        let times_ns = vec![start.elapsed().as_nanos() as f32];
-        let sample = Sample { case: task.case, is_floor: false, line_ns: [0.0; 2], times_ns };
-        Ok(Entry { library: contender.name.clone(), driver: None, sample })
-    };
-    let mut entries = startups.into_iter().map(time_startup).collect::<Result<Vec<_>>>()?;
-    if !tasks.is_empty() {
-        entries.extend(take_samples(contender, &tasks, is_networked)?);
-    }
-    Ok(entries)
-}
-
-fn take_samples(contender: &Contender, tasks: &[&Task], is_networked: bool) -> Result<Vec<Entry>> {
-    let packets_before = is_networked.then(packets_on_link).transpose()?;
-    let printed = launch(contender, tasks)?;
-    if let Some(before) = packets_before {
-        let round_trips: usize = tasks
-            .iter()
-            .filter(|task| {
-                task.case.work.is_round_trip()
-                    || matches!(
-                        task.case.work,
-                        Work::Barrier | Work::Allreduce | Work::Put | Work::Get
-                    )
-            })
-            .map(|task| task.count)
-            .sum();
-        let bytes: usize = tasks
-            .iter()
-            .filter(|task| {
-                !matches!(task.case.work, Work::Matching | Work::Beside | Work::Get)
-                    && !task.case.work.is_groups()
-            })
-            .map(|task| task.count * task.case.size)
-            .sum();
-        // With segmentation offload one counted packet holds up to 64 KiB.
-        let (packets, least) = (packets_on_link()? - before, round_trips.max(bytes >> 16));
-        if packets < least {
-            bail!("it sent {packets} packets where {least} were due, so it did not use the link");
-        }
-    }
-    let lines = printed.split(|&byte| byte == b'\n').filter(|line| line.starts_with(b"{"));
-    let entry = |line| {
-        serde_json::from_slice(line).map(|Line { sample, driver }| Entry {
-            library: contender.name.clone(),
-            driver,
-            sample,
-        })
-    };
-    lines.map(entry).collect::<Result<_, _>>().context("reading its samples")
 }

@@ -1,35 +1,26 @@
-/* The benchmark's work on MPI. It mirrors measure/work.rs, library.rs and bare_shm.rs.
+/* The benchmark's work on MPI. It mirrors measure/work.rs, library.rs and queues.rs.
  *
- *   mpi CPU0 CPU1 work:size:count...
+ *   mpi CPU0 CPU1 work:size:offset:count...
  *
  * Rank 0 prints a JSON sample for each task, after the last has been timed. */
-#define _GNU_SOURCE
-#include <fcntl.h>
+#include "line.c"
 #include <mpi.h>
 #include <pthread.h>
 #include <sched.h>
-#include <stdatomic.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <time.h>
-#include <unistd.h>
 
-enum { WINDOW = 64, CELLS = 1024, PACE_NS = 1000000, SETTLE_US = 20000, MATCHING_TAGS = 1000 };
+enum { WINDOW = 64, FLOOD = 640, PACE_NS = 1000000, SETTLE_US = 20000, MATCHING_TAGS = 1000 };
 enum { BULK_AT = 4096 };
 
 struct task {
     char work[16];
-    size_t size, count, timed;
+    size_t size, offset, count, timed;
     double line_ns[2];
     float *times;
 };
 
 static int rank, ranks, other;
 static unsigned char *outgoing, *incoming;
-static struct { _Alignas(64) _Atomic uint32_t stamp; } (*board)[CELLS];
 
 static void require(int condition, const char *problem) {
     if (condition) return;
@@ -37,62 +28,24 @@ static void require(int condition, const char *problem) {
     MPI_Abort(MPI_COMM_WORLD, 1);
 }
 
-static inline uint64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000ull + time.tv_nsec;
-}
-
-static inline void relax(void) {
-#ifdef __x86_64__
-    __builtin_ia32_pause();
-#endif
-}
-
 static void share_board(void) {
-    int place[2] = {getpid(), rank == 0 ? memfd_create("board", 0) : -1};
-    size_t bytes = 2 * sizeof *board;
-    require(rank != 0 || ftruncate(place[1], bytes) == 0, "cannot make the board");
+    if (ranks > 2) return; /* The others would share the cores. */
+    int place[2] = {getpid(), rank == 0 ? make_board() : -1};
     MPI_Bcast(place, 2, MPI_INT, 0, MPI_COMM_WORLD);
-    char path[64];
-    snprintf(path, sizeof path, "/proc/%d/fd/%d", place[0], place[1]);
-    board = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, open(path, O_RDWR), 0);
-    require(board != MAP_FAILED, "cannot map the board");
+    require(map_board(place[0], place[1]), "cannot map the board");
 }
 
-static int by_value(const void *a, const void *b) {
-    return (*(const uint64_t *)a > *(const uint64_t *)b) - (*(const uint64_t *)a < *(const uint64_t *)b);
-}
-
-static double line_ns(void) {
-    static uint32_t count;
-    uint64_t batches[5];
-    if (ranks > 2) return 0; /* The others would share the cores. */
-    for (int batch = 0; batch < 5; batch++) {
-        uint64_t start = now();
-        for (int trip = 0; trip < 200; trip++) {
-            size_t cell = count++ % CELLS;
-            if (rank == 0) atomic_store_explicit(&board[0][cell].stamp, count, memory_order_release);
-            while (atomic_load_explicit(&board[other][cell].stamp, memory_order_acquire) != count) relax();
-            if (rank == 1) atomic_store_explicit(&board[1][cell].stamp, count, memory_order_release);
-        }
-        batches[batch] = now() - start;
-    }
-    qsort(batches, 5, sizeof *batches, by_value);
-    return batches[2] / 400.0;
-}
-
-static inline int is_few_words(size_t size) { return size <= 32 && size % 8 == 0; }
+static inline int is_few_words(const void *start, size_t size) { return size <= 32 && (size | (size_t)start) % 8 == 0; }
 
 static inline uint64_t pattern(size_t round) { return (unsigned char)round * 0x0101010101010101u; }
 
 static inline void fill(unsigned char *payload, size_t size, size_t round) {
-    if (!is_few_words(size)) memset(payload, round, size);
+    if (!is_few_words(payload, size)) memset(payload, round, size);
     else for (size_t i = 0; i < size / 8; i++) ((volatile uint64_t *)payload)[i] = pattern(round);
 }
 
 static inline void check(const unsigned char *payload, size_t size, size_t round) {
-    if (is_few_words(size)) {
+    if (is_few_words(payload, size)) {
         for (size_t i = 0; i < size / 8; i++)
             require(((const volatile uint64_t *)payload)[i] == pattern(round), "a payload arrived damaged");
         return;
@@ -111,27 +64,50 @@ static inline void receive_one(size_t size, size_t round) {
     check(incoming, size, round);
 }
 
-static void echo(size_t size, size_t count) {
+/* The calls that a round trip is made by. */
+enum calls { PLAIN, WILDCARD, SYNCHRONOUS, PROBE };
+#define SPECIALISED static inline __attribute__((always_inline))
+
+SPECIALISED void send_by(enum calls calls, size_t size, size_t round) {
+    if (calls != SYNCHRONOUS) return send_one(size, round);
+    fill(outgoing, size, round);
+    MPI_Ssend(outgoing, size, MPI_BYTE, other, 1, MPI_COMM_WORLD);
+}
+
+SPECIALISED void receive_by(enum calls calls, size_t size, size_t round) {
+    if (calls == PROBE) {
+        MPI_Status status;
+        int len;
+        MPI_Probe(other, 1, MPI_COMM_WORLD, &status);
+        MPI_Get_count(&status, MPI_BYTE, &len);
+        size = len;
+    }
+    if (calls != WILDCARD) return receive_one(size, round);
+    MPI_Recv(incoming, size, MPI_BYTE, MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    check(incoming, size, round);
+}
+
+SPECIALISED void echo(enum calls calls, size_t size, size_t count) {
     for (size_t round = 0; round < count; round++) {
-        receive_one(size, 2 * round);
-        send_one(size, 2 * round + 1);
+        receive_by(calls, size, 2 * round);
+        send_by(calls, size, 2 * round + 1);
     }
 }
 
-static void round_trips(size_t size, size_t count, float *times) {
-    if (rank == 1) return echo(size, count + 1);
+SPECIALISED void round_trips(enum calls calls, size_t size, size_t count, float *times) {
+    if (rank == 1) return echo(calls, size, count + 1);
     uint64_t last = 0;
     for (size_t round = 0; round <= count; round++) {
-        send_one(size, 2 * round);
+        send_by(calls, size, 2 * round);
         uint64_t stamp = now();
         if (round > 0) times[round - 1] = (stamp - last) / 2.0f;
         last = stamp;
-        receive_one(size, 2 * round + 1);
+        receive_by(calls, size, 2 * round + 1);
     }
 }
 
 static void lone_round_trips(size_t size, size_t count, uint64_t pause_ns, float *times) {
-    if (rank == 1) return echo(size, count);
+    if (rank == 1) return echo(PLAIN, size, count);
     for (size_t round = 0; round < count; round++) {
         for (uint64_t due = now() + pause_ns; now() < due;) {}
         uint64_t start = now();
@@ -141,10 +117,10 @@ static void lone_round_trips(size_t size, size_t count, uint64_t pause_ns, float
     }
 }
 
-static void one_window(size_t size, size_t first) {
-    static MPI_Request requests[WINDOW];
+static void one_window(size_t size, size_t window, size_t first) {
+    static MPI_Request requests[FLOOD];
     size_t stride = size ? size : 1;
-    for (size_t i = 0; i < WINDOW; i++) {
+    for (size_t i = 0; i < window; i++) {
         if (rank == 0) {
             fill(outgoing + i * stride, size, first + i);
             MPI_Isend(outgoing + i * stride, size, MPI_BYTE, 1, 1, MPI_COMM_WORLD, &requests[i]);
@@ -152,19 +128,32 @@ static void one_window(size_t size, size_t first) {
             MPI_Irecv(incoming + i * stride, size, MPI_BYTE, 0, 1, MPI_COMM_WORLD, &requests[i]);
         }
     }
-    MPI_Waitall(WINDOW, requests, MPI_STATUSES_IGNORE);
-    for (size_t i = 0; rank == 1 && i < WINDOW; i++) check(incoming + i * stride, size, first + i);
+    MPI_Waitall(window, requests, MPI_STATUSES_IGNORE);
+    for (size_t i = 0; rank == 1 && i < window; i++) check(incoming + i * stride, size, first + i);
 }
 
-static float stream(size_t size, size_t count, int is_windowed) {
+static float stream(size_t size, size_t count, size_t window) {
     uint64_t start = now();
-    for (size_t round = 0; round < count; round += is_windowed ? WINDOW : 1) {
-        if (is_windowed) one_window(size, round);
+    for (size_t round = 0; round < count; round += window) {
+        if (window > 1) one_window(size, window, round);
         else if (rank == 0) send_one(size, round);
         else receive_one(size, round);
     }
     if (rank == 0) receive_one(0, 0);
     else send_one(0, 0);
+    return (float)(now() - start) / count;
+}
+
+static float exchanges(size_t size, size_t count) {
+    uint64_t start = now();
+    for (size_t round = 0; round < count; round++) {
+        MPI_Request requests[2];
+        fill(outgoing, size, round);
+        MPI_Irecv(incoming, size, MPI_BYTE, other, 1, MPI_COMM_WORLD, &requests[0]);
+        MPI_Isend(outgoing, size, MPI_BYTE, other, 1, MPI_COMM_WORLD, &requests[1]);
+        MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+        check(incoming, size, round);
+    }
     return (float)(now() - start) / count;
 }
 
@@ -200,15 +189,19 @@ static void beside_bulk(size_t size, size_t count, float *times) {
     }
 }
 
+static inline size_t pick(uint64_t *state, size_t among) {
+    *state = *state * 6364136223846793005u + 1;
+    return (*state >> 32) * among >> 32;
+}
+
 static float matching(size_t posted, size_t count) {
     MPI_Request *requests = calloc(posted, sizeof *requests);
     uint64_t *values = calloc(posted, sizeof *values), state = 1, start = 0;
     for (size_t i = 0; i < posted; i++)
         MPI_Irecv(&values[i], 8, MPI_BYTE, 0, MATCHING_TAGS + i, MPI_COMM_WORLD, &requests[i]);
-    for (size_t round = 0; round < 2 * count; round++) {
-        if (round == count) start = now();
-        state = state * 6364136223846793005u + 1;
-        size_t i = (state >> 32) * posted >> 32;
+    for (size_t round = 0, warm = count / 4 + 1; round < warm + count; round++) {
+        if (round == warm) start = now();
+        size_t i = pick(&state, posted);
         MPI_Send(&state, 8, MPI_BYTE, 0, MATCHING_TAGS + i, MPI_COMM_WORLD);
         MPI_Wait(&requests[i], MPI_STATUS_IGNORE);
         require(values[i] == state, "a message matched the wrong receive");
@@ -218,6 +211,34 @@ static float matching(size_t posted, size_t count) {
     for (size_t i = 0; i < posted; i++) MPI_Send(&state, 8, MPI_BYTE, 0, MATCHING_TAGS + i, MPI_COMM_WORLD);
     MPI_Waitall(posted, requests, MPI_STATUSES_IGNORE);
     free(requests);
+    free(values);
+    return mean;
+}
+
+static void receive_queued(uint64_t i, MPI_Request *send) {
+    uint64_t value = -1;
+    MPI_Recv(&value, 8, MPI_BYTE, 0, MATCHING_TAGS + i, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    MPI_Wait(send, MPI_STATUS_IGNORE);
+    require(value == i, "a receive matched the wrong message");
+}
+
+/* A blocking send to self may wait for its receive. */
+static float unexpected(size_t queued, size_t count) {
+    MPI_Request *sends = calloc(queued, sizeof *sends);
+    uint64_t *values = calloc(queued, sizeof *values), state = 1, start = 0;
+    for (size_t i = 0; i < queued; i++) {
+        values[i] = i;
+        MPI_Isend(&values[i], 8, MPI_BYTE, 0, MATCHING_TAGS + i, MPI_COMM_WORLD, &sends[i]);
+    }
+    for (size_t round = 0, warm = count / 4 + 1; round < warm + count; round++) {
+        if (round == warm) start = now();
+        size_t i = pick(&state, queued);
+        receive_queued(i, &sends[i]);
+        MPI_Isend(&values[i], 8, MPI_BYTE, 0, MATCHING_TAGS + i, MPI_COMM_WORLD, &sends[i]);
+    }
+    float mean = (float)(now() - start) / count;
+    for (size_t i = 0; i < queued; i++) receive_queued(i, &sends[i]);
+    free(sends);
     free(values);
     return mean;
 }
@@ -270,8 +291,18 @@ static int is(const struct task *task, const char *work) { return strcmp(task->w
 #include "groups.c"
 #include "segments.c"
 
+static size_t window_of(const struct task *task) {
+    return is(task, "window") ? WINDOW : is(task, "flood") ? FLOOD : 1;
+}
+
+SPECIALISED void latency(enum calls calls, struct task *task) {
+    task->timed = task->count;
+    round_trips(calls, task->size, task->count / 4 + 1, task->times);
+    round_trips(calls, task->size, task->count, task->times);
+}
+
 static void measure(struct task *task) {
-    size_t size = task->size, count = task->count, step = count < WINDOW ? count : WINDOW;
+    size_t size = task->size, count = task->count, window = window_of(task);
     task->timed = is(task, "paced") || is(task, "beside") ? count : 1;
     if (is(task, "column") || is(task, "strided")) {
         strided_round_trips(size, is(task, "column") ? 8 : 256, task->timed = count, task->times);
@@ -282,9 +313,18 @@ static void measure(struct task *task) {
     } else if (is(task, "paced")) {
         lone_round_trips(size, count, PACE_NS, task->times);
     } else if (is(task, "latency") || is(task, "locked")) {
-        task->timed = count;
-        round_trips(size, count / 4 + 1, task->times);
-        round_trips(size, count, task->times);
+        latency(PLAIN, task);
+    } else if (is(task, "wildcard") || is(task, "mail")) {
+        latency(WILDCARD, task);
+    } else if (is(task, "synchronous")) {
+        latency(SYNCHRONOUS, task);
+    } else if (is(task, "probe")) {
+        latency(PROBE, task);
+    } else if (is(task, "exchange")) {
+        exchanges(size, count / 4 + 1);
+        task->times[0] = exchanges(size, count);
+    } else if (is(task, "unexpected")) {
+        if (rank == 0) task->times[0] = unexpected(size ? size : 1, count);
     } else if (is(task, "beside")) {
         beside_bulk(size, count / 4 + 1, task->times);
         beside_bulk(size, count, task->times);
@@ -296,14 +336,14 @@ static void measure(struct task *task) {
         group_rounds(group_work(task), size, count / 4 + 1);
         task->times[0] = group_rounds(group_work(task), size, count);
     } else {
-        stream(size, (count / 4 + step - 1) / step * step, is(task, "window"));
-        task->times[0] = stream(size, count, is(task, "window"));
+        stream(size, (count / 4 + window) / window * window, window);
+        task->times[0] = stream(size, count, window);
     }
 }
 
 static void print(const struct task *task) {
-    printf("{\"work\":\"%s\",\"size\":%zu,\"line_ns\":[%.1f,%.1f],\"times_ns\":[", task->work, task->size,
-           task->line_ns[0], task->line_ns[1]);
+    printf("{\"work\":\"%s\",\"size\":%zu,\"offset\":%zu,\"line_ns\":[%.1f,%.1f],\"times_ns\":[",
+           task->work, task->size, task->offset, task->line_ns[0], task->line_ns[1]);
     for (size_t i = 0; i < task->timed; i++) printf(i ? ",%.1f" : "%.1f", task->times[i]);
     puts("]}");
 }
@@ -337,13 +377,14 @@ int main(int argc, char **argv) {
     size_t largest = 0;
     for (int i = 0; i < count; i++) {
         struct task *task = &tasks[i];
-        require(sscanf(argv[3 + i], "%15[a-z]:%zu:%zu", task->work, &task->size, &task->count) == 3, "bad task");
+        int fields = sscanf(argv[3 + i], "%15[a-z]:%zu:%zu:%zu", task->work, &task->size, &task->offset, &task->count);
+        require(fields == 4, "bad task");
         require(task->size <= INT32_MAX, "MPI_Send takes no more than 2 GiB");
         task->times = (float *)touched(task->count * sizeof(float));
-        size_t need = is(task, "window") ? (task->size + 1) * WINDOW : task->size + BULK_AT;
+        size_t need = (task->size + 1) * window_of(task) + BULK_AT;
         if (is(task, "column") || is(task, "strided")) need *= 2;
         if (group_work(task) >= 0) need = task->size * ranks;
-        if (need > largest) largest = need;
+        if (need + task->offset > largest) largest = need + task->offset;
     }
     outgoing = touched(largest);
     incoming = touched(largest);
@@ -353,12 +394,14 @@ int main(int argc, char **argv) {
         measure(&tasks[0]);
     }
     share_board();
-    line_ns(); /* The first pass over the board pays for its pages. */
+    line_ns(rank); /* The first pass over the board pays for its pages. */
     for (int i = 0; i < count; i++) {
-        tasks[i].line_ns[0] = line_ns();
+        tasks[i].line_ns[0] = line_ns(rank);
+        outgoing += tasks[i].offset, incoming += tasks[i].offset;
         if (!is(&tasks[i], "first")) measure(&tasks[i]);
+        outgoing -= tasks[i].offset, incoming -= tasks[i].offset;
         MPI_Barrier(MPI_COMM_WORLD);
-        tasks[i].line_ns[1] = line_ns();
+        tasks[i].line_ns[1] = line_ns(rank);
     }
     for (int i = 0; rank == 0 && i < count; i++) print(&tasks[i]);
     fflush(stdout);

@@ -1,12 +1,11 @@
-//! Unisono's own `libmpi_abi` as a contender, and the work that only an MPI can do.
+//! Unisono's own `libmpi_abi` as a contender, and any MPI through mpi4py.
 
-use super::contenders::{Contender, Stage, YIELDING, launched, output_of, text};
-use crate::task::Work;
+use super::contenders::{Contender, MPI4PY, Stage, UNISONO, launched, output_of, text};
+use crate::task::Interface;
 use anyhow::{Context, Result};
 use std::path::Path;
 use std::process::Command;
 
-pub const UNISONO_MPI: &str = "Unisono MPI";
 const PYTHON_SOURCE: &str = include_str!("mpi.py");
 const HEADERS: [(&str, &str); 3] = [
     ("mpi.h", include_str!("../../../userlib/mpi/include/mpi.h")),
@@ -15,7 +14,7 @@ const HEADERS: [(&str, &str); 3] = [
 ];
 
 /// The C program on the library that was built or installed with this command.
-pub fn unisono_mpi(stage: &Stage, peers: &Path) -> Result<Vec<Contender>> {
+pub fn on_unisono(stage: &Stage, peers: &Path) -> Result<Vec<Contender>> {
     let bench = std::env::current_exe()?;
     let mut places = ["", "../lib"].into_iter().map(|place| bench.with_file_name(place));
     let lib = places.find(|place| place.join("libmpi_abi.so").is_file());
@@ -27,50 +26,43 @@ pub fn unisono_mpi(stage: &Stage, peers: &Path) -> Result<Vec<Contender>> {
     let mut compile = Command::new("cc");
     compile.args(["-O2", "-pthread", "-I.", "mpi.c", "-o", "on-unisono", "-lmpi_abi"]);
     output_of(compile.arg("-L").arg(&lib).current_dir(scratch))?;
-    let path = format!("-x LD_LIBRARY_PATH={}", text(&lib));
-    let [first, second] = stage.cpus.map(|cpu| cpu.to_string());
-    let mut contender = launched(stage, UNISONO_MPI, &scratch.join("on-unisono"), &path, &first)?;
-    contender.words.push(second);
-    with_jobs_apart(contender, stage, &peers.join("mpi4py/abi"), &lib)
+    let program = scratch.join("on-unisono");
+    let mut c = launched(stage, UNISONO, Interface::Mpi, &program, &stage.cpu_list())?;
+    c.launcher.extend(["-x".into(), format!("LD_LIBRARY_PATH={}", text(&lib))]);
+    let python = through_python(&c, stage, &peers.join("mpi4py/abi"), &lib)?;
+    c.name += " MPI";
+    Ok([c].into_iter().chain(python).collect())
 }
 
-/// `contender`, which runs the C program, and a like one for each kind of work that needs a job of its own.
-pub fn with_jobs_apart(
-    contender: Contender,
+/// The Python program on the MPI that `c` runs the C program on, if it has an mpi4py.
+pub fn through_python(
+    c: &Contender,
     stage: &Stage,
     mpi4py: &Path,
     lib: &Path,
-) -> Result<Vec<Contender>> {
-    let doing = |does| Contender { does, ..contender.clone() };
-    let mut threads = doing(|work| work == Work::Threads);
-    threads.environment.extend(YIELDING.map(|(name, value)| (name, value.into())));
-    let mut all = vec![
-        doing(|work| {
-            !matches!(work, Work::Handover | Work::Locked | Work::Threads | Work::Python)
-                && !work.is_one_sided()
-        }),
-        doing(Work::is_one_sided),
-        doing(|work| work == Work::Locked),
-        threads,
-    ];
+) -> Result<Option<Contender>> {
     // The wheel needs the library under its usual name, which Debian's MPICH lacks.
-    if mpi4py.is_dir() && ["libmpi.so", "libmpi_abi.so"].iter().any(|it| lib.join(it).exists()) {
-        let script = stage.scratch.path().join("ping.py");
-        std::fs::write(&script, PYTHON_SOURCE)?;
-        let family = if contender.name.starts_with("Open MPI") { "openmpi" } else { "mpich" };
-        let mut python = doing(|work| work == Work::Python);
-        // The command ends with the program and two CPUs.
-        let program = python.words.len() - 3;
-        let command = [
-            "env".into(),
-            format!("PYTHONPATH={}", text(mpi4py)),
-            format!("LD_LIBRARY_PATH={}", text(lib)),
-            format!("MPI4PY_MPIABI={family}"),
-            "python3".into(),
-            text(script),
-        ];
-        python.words.splice(program..=program, command);
-        all.push(python);
+    if !mpi4py.is_dir() || !["libmpi.so", "libmpi_abi.so"].iter().any(|it| lib.join(it).exists()) {
+        return Ok(None);
     }
-    Ok(all)
+    let script = stage.scratch.path().join("work.py");
+    if !script.exists() {
+        std::fs::write(&script, PYTHON_SOURCE)?;
+        let flags = ["-O2", "-shared", "-fPIC", "line.c", "-o", "line.so"];
+        output_of(Command::new("cc").args(flags).current_dir(stage.scratch.path()))?;
+    }
+    let family = if c.name.starts_with("Open MPI") { "openmpi" } else { "mpich" };
+    let mut program = vec![
+        "env".into(),
+        format!("PYTHONPATH={}", text(mpi4py)),
+        format!("LD_LIBRARY_PATH={}", text(lib)),
+        format!("MPI4PY_MPIABI={family}"),
+        // The C program asks for no more, and a library may be quicker for it.
+        "MPI4PY_RC_THREAD_LEVEL=single".into(),
+        "python3".into(),
+        text(script),
+    ];
+    program.extend_from_slice(&c.program[1..]);
+    let name = format!("{} {MPI4PY}", c.name);
+    Ok(Some(Contender { name, interface: Interface::Mpi4py, program, ..c.clone() }))
 }

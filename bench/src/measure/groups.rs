@@ -1,14 +1,16 @@
 //! The timed loops of group operations, on any number of ranks. `groups.c` mirrors them.
 
+use super::awaited::block_on;
 use super::bare_shm::Board;
+use super::library::TAG;
 use super::work::{read, write};
-use crate::task::{Sample, Task, Work};
-use anyhow::{Result, bail, ensure};
+use crate::task::{Interface, Sample, Task, Work};
+use anyhow::{Result, ensure};
 use std::hint::black_box;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 use unisono::group::{Call, Metronome, Op, Pace, Pipeline, Speeches, packed};
-use unisono::{Endpoint, Group, Rank};
+use unisono::{Any, Endpoint, Group, Rank, SharedEndpoint};
 use unisono_drivers::now;
 use zerocopy::IntoBytes;
 
@@ -16,37 +18,45 @@ const PAGE_DOUBLES: usize = 512;
 
 /// Takes a sample of each task, and tells `on_progress` how many are done.
 pub fn measure(
-    endpoint: &Endpoint,
+    endpoint: &mut Endpoint,
+    interface: Interface,
     tasks: &[Task],
     mut on_progress: impl FnMut(usize),
 ) -> Result<Vec<Sample>> {
-    let group = endpoint.world();
+    let (rank, ranks) = (endpoint.rank(), endpoint.size());
     // Further ranks would share the cores with the two that time a cache line.
-    let mut board = if group.size() == 2 { Board::share(endpoint, 0)? } else { None };
-    let mut line_ns = || group.barrier().map(|()| board.as_mut().map_or(0.0, Board::line_ns));
-    line_ns()?;
-    let longest =
-        tasks.iter().map(|task| task.case.size / 8 * group.size() as usize).max().unwrap_or(0);
-    let mut memory = [(); 2].map(|()| vec![1.0f64; longest + PAGE_DOUBLES]);
-    let [input, output] = memory.each_mut().map(|it| {
-        let skip = it.as_ptr().align_offset(8 * PAGE_DOUBLES);
-        &mut it[skip..]
-    });
+    let mut board = if ranks == 2 { Board::share(endpoint, 0)? } else { None };
+    let mut line_ns = |endpoint: &Endpoint| {
+        endpoint.world().barrier().map(|()| board.as_mut().map_or(0.0, Board::line_ns))
+    };
+    line_ns(endpoint)?;
+    let longest = tasks.iter().map(|task| task.case.size / 8 * ranks as usize).max().unwrap_or(0);
+    let mut memory = [(); 2].map(|()| vec![1.0f64; longest + 2 * PAGE_DOUBLES]);
     let mut samples = Vec::new();
     for (done, &Task { case, count }) in tasks.iter().enumerate() {
         on_progress(done);
-        let (before, len) = (line_ns()?, case.size / 8);
-        let spans = packed(vec![len; group.size() as usize]);
-        let mut rounds = Rounds { group: &group, work: case.work, len, spans, input, output };
-        rounds.time(count / 4 + 1)?;
-        let times_ns = rounds.time(count)?;
-        samples.push(Sample { case, is_floor: false, line_ns: [before, line_ns()?], times_ns });
+        let [input, output] = memory.each_mut().map(|it| {
+            let skip = it.as_ptr().align_offset(8 * PAGE_DOUBLES) + case.offset / 8;
+            &mut it[skip..]
+        });
+        let (before, len) = (line_ns(endpoint)?, case.size / 8);
+        let spans = packed(vec![len; ranks as usize]);
+        let mut rounds = Rounds { rank, ranks, work: case.work, len, spans, input, output };
+        let mut time = |count| match interface {
+            Interface::Async => endpoint.share(|it| block_on(rounds.time_futures(it, count))),
+            _ => rounds.time(&endpoint.world(), count),
+        };
+        time(count / 4 + 1)?;
+        let times_ns = time(count)?;
+        let line_ns = [before, line_ns(endpoint)?];
+        samples.push(Sample { case, is_floor: false, line_ns, times_ns });
     }
     Ok(samples)
 }
 
 struct Rounds<'a> {
-    group: &'a Group<'a>,
+    rank: Rank,
+    ranks: u32,
     work: Work,
     /// The doubles in a part, and where each member's lies among all.
     len: usize,
@@ -87,8 +97,29 @@ impl Rounds<'_> {
         Ok(vec![(now() - start) as f32 / count as f32])
     }
 
-    fn time(&mut self, count: usize) -> Result<Vec<f32>> {
-        let (group, len) = (self.group, self.len);
+    async fn time_futures(&mut self, endpoint: &SharedEndpoint, count: usize) -> Result<Vec<f32>> {
+        let group = endpoint.world();
+        group.run_async(Call::barrier()).await?;
+        let start = now();
+        for round in 0..count {
+            if self.work != Work::Incast {
+                group.run_async(self.call(round)).await?;
+                self.check(round)?;
+            } else if self.rank != Rank(0) {
+                endpoint.send_async(0, TAG, self.written(self.len, self.rank.index())).await?;
+            } else {
+                for _ in 1..self.ranks {
+                    let status = endpoint.recv_async(Any, TAG, self.output).await?;
+                    read(self.output[..self.len].as_bytes(), status.source.index())?;
+                }
+            }
+        }
+        group.run_async(Call::barrier()).await?;
+        Ok(vec![(now() - start) as f32 / count as f32])
+    }
+
+    fn time(&mut self, group: &Group<'_>, count: usize) -> Result<Vec<f32>> {
+        let (endpoint, len) = (group.endpoint(), self.len);
         match self.work {
             Work::Barrier => Self::mean(group, count, |_| Ok(group.barrier()?)),
             Work::Elect => Self::mean(group, count / 8 + 1, |round| {
@@ -121,68 +152,117 @@ impl Rounds<'_> {
                     pipeline.outputs().iter().try_for_each(|output| read(output, round))
                 })
             }
-            work if work <= Work::Scan && work != Work::Broadcast || work == Work::Deadline => {
+            Work::Incast if self.rank != Rank(0) => Self::mean(group, count, |_| {
+                Ok(endpoint.send(0, TAG, self.written(len, self.rank.index()))?)
+            }),
+            Work::Incast => Self::mean(group, count, |_| {
+                (1..self.ranks).try_for_each(|_| {
+                    let status = endpoint.recv(Any, TAG, self.output)?;
+                    read(self.output[..len].as_bytes(), status.source.index())
+                })
+            }),
+            Work::Everyone => Self::mean(group, count, |round| self.everyone(endpoint, round)),
+            Work::Deadline => {
                 let deadline = Instant::now() + Duration::from_secs(600);
-                Self::mean(group, count, |round| self.reduce(round, deadline))
+                Self::mean(group, count, |round| {
+                    group.run_until(self.call(round), deadline)?;
+                    self.check(round)
+                })
             }
-            _ => Self::mean(group, count, |round| self.pass(round)),
+            _ => Self::mean(group, count, |round| {
+                group.run(self.call(round))?;
+                self.check(round)
+            }),
         }
     }
 
+    /// The first `len` doubles of the input, written for `round`.
     #[inline(always)]
-    fn reduce(&mut self, round: usize, deadline: Instant) -> Result<()> {
-        let (group, size) = (self.group, self.group.size());
-        let parts = if self.work == Work::ReduceScatter { size as usize } else { 1 };
-        let (input, output) = (&mut self.input[..parts * self.len], &mut self.output[..self.len]);
-        write(input.as_mut_bytes(), addend(round));
+    fn written(&mut self, len: usize, round: usize) -> &[f64] {
+        write(self.input[..len].as_mut_bytes(), round);
+        &self.input[..len]
+    }
+
+    fn everyone(&mut self, endpoint: &Endpoint, round: usize) -> Result<()> {
+        let (own, ranks, len) = (self.rank.0, self.ranks, self.len);
+        let whole = len * (ranks as usize - 1);
+        self.written(whole, round);
+        endpoint.scope(|scope| {
+            let mut rooms = &mut self.output[..whole];
+            for step in 1..ranks {
+                let room = rooms.split_off_mut(..len).expect("each peer has a part");
+                scope.irecv((own + ranks - step) % ranks, TAG, room)?;
+            }
+            for step in 1..ranks {
+                let part = &self.input[(step as usize - 1) * len..][..len];
+                scope.isend((own + step) % ranks, TAG, part)?;
+            }
+            Ok(())
+        })?;
+        read(self.output[..whole].as_bytes(), round)
+    }
+
+    #[inline(always)]
+    fn root(&self, round: usize) -> Rank {
+        Rank(round as u32 % self.ranks)
+    }
+
+    /// How many doubles this member gives to a collective, and how many it gets.
+    #[inline(always)]
+    fn lengths(&self, round: usize) -> (usize, usize) {
+        let (part, whole) = (self.len, self.len * self.ranks as usize);
+        let at_root = |len| if self.rank == self.root(round) { len } else { 0 };
         match self.work {
-            Work::Allreduce => group.allreduce(Op::Sum, input, output)?,
-            Work::Deadline => group.run_until(Call::allreduce(Op::Sum, input, output), deadline)?,
-            Work::ReduceScatter => group.reduce_scatter(Op::Sum, input, output)?,
-            Work::Scan => {
-                group.scan(Op::Sum, input, output)?;
-                return read_sums(output, round, group.rank().0 + 1);
-            }
-            _ => {
-                let root = Rank(round as u32 % size);
-                group.reduce(root, Op::Sum, input, output)?;
-                if group.rank() != root {
-                    return Ok(());
-                }
-            }
-        }
-        read_sums(output, round, size)
-    }
-
-    #[inline(always)]
-    fn pass(&mut self, round: usize) -> Result<()> {
-        let (group, spans, part) = (self.group, &self.spans, self.len);
-        let (root, whole) = (Rank(round as u32 % group.size()), part * group.size() as usize);
-        let at_root = |len| if group.rank() == root { len } else { 0 };
-        let (sent, received) = match self.work {
-            Work::Broadcast => {
-                write(self.output[..at_root(part)].as_mut_bytes(), round);
-                group.broadcast(root, &mut self.output[..part])?;
-                return read(self.output[..part - at_root(part)].as_bytes(), round);
-            }
+            Work::Broadcast => (at_root(part), part - at_root(part)),
+            Work::Reduce => (part, at_root(part)),
+            Work::ReduceScatter => (whole, part),
             Work::Gather | Work::Gatherv => (part, at_root(whole)),
             Work::Scatter | Work::Scatterv => (at_root(whole), part),
             Work::Allgather | Work::Allgatherv => (part, whole),
-            _ => (whole, whole),
-        };
-        let (input, output) = (&mut self.input[..sent], &mut self.output[..received]);
-        write(input.as_mut_bytes(), round);
+            Work::AllToAll | Work::AllToAllv => (whole, whole),
+            _ => (part, part),
+        }
+    }
+
+    #[inline(always)]
+    fn is_sum(&self) -> bool {
+        (Work::Reduce..=Work::Scan).contains(&self.work) || self.work == Work::Deadline
+    }
+
+    /// Writes the input of a collective, and returns its call.
+    #[inline(always)]
+    fn call(&mut self, round: usize) -> Call<'_> {
+        let (root, (given, got)) = (self.root(round), self.lengths(round));
+        if self.work == Work::Broadcast {
+            write(self.output[..given].as_mut_bytes(), round);
+            return Call::broadcast(root, &mut self.output[..self.len]);
+        }
+        self.written(given, if self.is_sum() { addend(round) } else { round });
+        let (input, output, spans) = (&self.input[..given], &mut self.output[..got], &self.spans);
         match self.work {
-            Work::Gather => group.gather(root, input, output),
-            Work::Gatherv => group.gather_varying(root, input, output, spans),
-            Work::Scatter => group.scatter(root, input, output),
-            Work::Scatterv => group.scatter_varying(root, input, spans, output),
-            Work::Allgather => group.allgather(input, output),
-            Work::Allgatherv => group.allgather_varying(input, output, spans),
-            Work::AllToAll => group.all_to_all(input, output),
-            Work::AllToAllv => group.all_to_all_varying(input, spans, output, spans),
-            work => bail!("{work} is not a group's work"),
-        }?;
-        read(output.as_bytes(), round)
+            Work::Barrier => Call::barrier(),
+            Work::Reduce => Call::reduce(root, Op::Sum, input, output),
+            Work::ReduceScatter => Call::reduce_scatter(Op::Sum, input, output),
+            Work::Scan => Call::scan(Op::Sum, input, output),
+            Work::Gather => Call::gather(root, input, output),
+            Work::Gatherv => Call::gather_varying(root, input, output, spans),
+            Work::Scatter => Call::scatter(root, input, output),
+            Work::Scatterv => Call::scatter_varying(root, input, spans, output),
+            Work::Allgather => Call::allgather(input, output),
+            Work::Allgatherv => Call::allgather_varying(input, output, spans),
+            Work::AllToAll => Call::all_to_all(input, output),
+            Work::AllToAllv => Call::all_to_all_varying(input, spans, output, spans),
+            _ => Call::allreduce(Op::Sum, input, output),
+        }
+    }
+
+    #[inline(always)]
+    fn check(&self, round: usize) -> Result<()> {
+        let output = &self.output[..self.lengths(round).1];
+        match self.work {
+            Work::Scan => read_sums(output, round, self.rank.0 + 1),
+            _ if self.is_sum() => read_sums(output, round, self.ranks),
+            _ => read(output.as_bytes(), round),
+        }
     }
 }

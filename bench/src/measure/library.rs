@@ -1,15 +1,16 @@
 //! The work, done through Unisono's public interface.
 
 use super::work::{self, Pair, read, write};
-use crate::task::{Task, WINDOW, Work};
+use super::{awaited, queues, segments};
+use crate::task::{Case, Interface, Task, Work};
 use anyhow::Result;
-use unisono::{Endpoint, Rank, Tag};
+use unisono::mailbox::{Address, Bytes, Mailbox};
+use unisono::{Any, Endpoint, Handle, Rank, SharedEndpoint, Tag};
 
-const TAG: Tag = Tag(1);
+pub const TAG: Tag = Tag(1);
 const BULK_TAG: Tag = Tag(2);
 /// Where bulk lies in a buffer whose start short messages use.
 const BULK_AT: usize = 4096;
-const MATCHING_TAGS: u64 = 1000;
 
 /// Blocking calls on ordinary memory.
 struct Blocking<'a> {
@@ -37,8 +38,65 @@ impl Pair for Blocking<'_> {
     }
 }
 
-/// Streams by non-blocking calls.
-struct Windowed<'a>(Blocking<'a>);
+/// Round trips by the calls of the [`Work`] with this number.
+struct Varied<'a, const WORK: u8>(Blocking<'a>);
+
+impl<const WORK: u8> Pair for Varied<'_, WORK> {
+    fn is_first(&self) -> bool {
+        self.0.is_first()
+    }
+
+    #[inline(always)]
+    fn send(&mut self, size: usize, round: usize) -> Result<()> {
+        if WORK != Work::Synchronous as u8 {
+            return self.0.send(size, round);
+        }
+        write(&mut self.0.outgoing[..size], round);
+        Ok(self.0.endpoint.ssend(self.0.other, TAG, &self.0.outgoing[..size])?)
+    }
+
+    #[inline(always)]
+    fn recv(&mut self, size: usize, round: usize) -> Result<()> {
+        let Blocking { endpoint, other, incoming, .. } = &mut self.0;
+        if WORK == Work::Wildcard as u8 {
+            endpoint.recv(Any, Any, &mut incoming[..size])?;
+            return read(&incoming[..size], round);
+        }
+        let size =
+            if WORK == Work::Probe as u8 { endpoint.probe(*other, TAG)?.bytes } else { size };
+        self.0.recv(size, round)
+    }
+}
+
+/// A mailbox of this rank, and the address of the other's.
+pub fn mailboxes<H: Handle>(handle: H, endpoint: &Endpoint) -> Result<(Mailbox<H>, Address<H>)> {
+    let own = Mailbox::create(handle.clone(), &endpoint.rank().to_string())?;
+    super::meet(endpoint)?;
+    let theirs = Address::find(handle, &(1 - endpoint.rank().0).to_string())?;
+    super::meet(endpoint).map(|()| (own, theirs))
+}
+
+struct Posting<'a>(Blocking<'a>, (Mailbox<&'a Endpoint>, Address<&'a Endpoint>));
+
+impl Pair for Posting<'_> {
+    fn is_first(&self) -> bool {
+        self.0.is_first()
+    }
+
+    #[inline(always)]
+    fn send(&mut self, size: usize, round: usize) -> Result<()> {
+        write(&mut self.0.outgoing[..size], round);
+        Ok(self.1.1.post(&Bytes(&self.0.outgoing[..size]))?)
+    }
+
+    #[inline(always)]
+    fn recv(&mut self, _: usize, round: usize) -> Result<()> {
+        read(self.1.0.recv()?.read()?, round)
+    }
+}
+
+/// Streams by non-blocking calls, so many at a time.
+struct Windowed<'a>(Blocking<'a>, usize);
 
 impl Pair for Windowed<'_> {
     fn is_first(&self) -> bool {
@@ -56,11 +114,11 @@ impl Pair for Windowed<'_> {
     fn stream(&mut self, size: usize, count: usize) -> Result<()> {
         let is_first = self.is_first();
         let Blocking { endpoint, other, outgoing, incoming } = &mut self.0;
-        let stride = size.max(1);
-        for first in (0..count).step_by(WINDOW) {
+        let (stride, window) = (size.max(1), self.1);
+        for first in (0..count).step_by(window) {
             endpoint.scope(|scope| {
                 let buffers = if is_first { &mut **outgoing } else { &mut **incoming };
-                for (round, buffer) in (first..first + WINDOW).zip(buffers.chunks_mut(stride)) {
+                for (round, buffer) in (first..first + window).zip(buffers.chunks_mut(stride)) {
                     if is_first {
                         write(&mut buffer[..size], round);
                         scope.isend(*other, TAG, &buffer[..size])?;
@@ -71,7 +129,7 @@ impl Pair for Windowed<'_> {
                 Ok(())
             })?;
             if !is_first {
-                let mut payloads = (first..first + WINDOW).zip(incoming.chunks(stride));
+                let mut payloads = (first..first + window).zip(incoming.chunks(stride));
                 payloads.try_for_each(|(round, buffer)| read(&buffer[..size], round))?;
             }
         }
@@ -151,26 +209,28 @@ fn beside_bulk(pair: &mut Blocking<'_>, size: usize, count: usize) -> Result<Vec
     Ok(times)
 }
 
-/// The mean time to send to self, match one of `posted` receives, and post it again.
-fn matching(endpoint: &Endpoint, posted: usize, count: usize) -> Result<Vec<f32>> {
-    let rank = endpoint.rank();
-    let post =
-        |index: usize, buffer| endpoint.irecv(rank, MATCHING_TAGS + index as u64, buffer).map(Some);
-    let mut requests: Vec<_> =
-        (0..posted.max(1)).map(|index| post(index, vec![0u64])).collect::<Result<_, _>>()?;
-    let (mut state, mut start) = (1u64, 0);
-    for round in 0..2 * count {
-        if round == count {
-            start = unisono_drivers::now();
-        }
-        state = state.wrapping_mul(6364136223846793005).wrapping_add(1);
-        let index = (((state >> 32) * requests.len() as u64) >> 32) as usize;
-        endpoint.send(rank, MATCHING_TAGS + index as u64, &[state])?;
-        let (_, buffer) = endpoint.wait(requests[index].take().expect("each is posted again"))?;
-        anyhow::ensure!(buffer[0] == state, "a message matched the wrong receive");
-        requests[index] = post(index, buffer)?;
-    }
-    Ok(vec![(unisono_drivers::now() - start) as f32 / count as f32])
+fn exchanges(pair: Blocking<'_>, size: usize, count: usize) -> Result<Vec<f32>> {
+    let Blocking { endpoint, other, outgoing, incoming } = pair;
+    let (outgoing, incoming) = (&mut outgoing[..size], &mut incoming[..size]);
+    work::mean(count, |round| {
+        write(outgoing, round);
+        endpoint.scope(|scope| {
+            scope.irecv(other, TAG, incoming)?;
+            scope.isend(other, TAG, outgoing).map(drop)
+        })?;
+        read(incoming, round)
+    })
+}
+
+/// The mean time of a message, while `number` threads of each rank make round trips.
+fn threads(endpoint: &SharedEndpoint, number: usize, count: usize) -> Result<Vec<f32>> {
+    let start = unisono_drivers::now();
+    std::thread::scope(|scope| {
+        let talk = |tag| move || unisono::future::block_on(awaited::talk(endpoint, tag, count));
+        let talkers: Vec<_> = (0..number as u64).map(|tag| scope.spawn(talk(tag))).collect();
+        talkers.into_iter().try_for_each(|talker| talker.join().expect("it does not panic"))
+    })?;
+    Ok(vec![(unisono_drivers::now() - start) as f32 / (2 * number * count) as f32])
 }
 
 /// Page-aligned and already touched, as in the C program.
@@ -178,11 +238,11 @@ struct Memory(Vec<u8>);
 
 impl Memory {
     fn new(len: usize) -> Self {
-        Self(vec![1; len + 4096])
+        Self(vec![1; len + 2 * 4096])
     }
 
-    fn bytes(&mut self) -> &mut [u8] {
-        let skip = self.0.as_ptr().align_offset(4096);
+    fn bytes(&mut self, offset: usize) -> &mut [u8] {
+        let skip = self.0.as_ptr().align_offset(4096) + offset;
         &mut self.0[skip..]
     }
 }
@@ -193,29 +253,46 @@ pub struct Buffers([Memory; 2]);
 impl Buffers {
     pub fn for_tasks(tasks: &[Task]) -> Self {
         let need = |Task { case, .. }: &Task| match case.work {
-            Work::Window => case.size.max(1) * WINDOW,
-            Work::Handover | Work::Matching => 0,
-            _ => case.size + BULK_AT,
+            Work::Handover => 0,
+            work => case.size.max(1) * work.window() + BULK_AT,
         };
         let len = tasks.iter().map(need).max().unwrap_or(0);
         Self([Memory::new(len), Memory::new(len)])
     }
 
-    pub fn time(&mut self, endpoint: &Endpoint, task: Task) -> Result<Vec<f32>> {
+    pub fn time(
+        &mut self,
+        endpoint: &mut Endpoint,
+        interface: Interface,
+        task: Task,
+    ) -> Result<Vec<f32>> {
+        let Task { case: Case { work, size, offset }, count } = task;
         let other = Rank(1 - endpoint.rank().0);
-        let [outgoing, incoming] = self.0.each_mut().map(Memory::bytes);
-        let mut blocking = Blocking { endpoint, other, outgoing, incoming };
-        match task.case.work {
-            work if work.is_one_sided() => super::segments::time(endpoint, task, blocking.outgoing),
-            Work::Window => work::time(&mut Windowed(blocking), task),
+        let [outgoing, incoming] = self.0.each_mut().map(|memory| memory.bytes(offset));
+        if interface == Interface::Async {
+            return endpoint.share(|shared| awaited::time(shared, task, outgoing, incoming));
+        } else if work == Work::Threads {
+            return endpoint.share(|shared| threads(shared, size.max(1), count));
+        }
+        let endpoint = &*endpoint;
+        let mut pair = Blocking { endpoint, other, outgoing, incoming };
+        match work {
+            work if work.is_one_sided() => segments::time(endpoint, task, pair.outgoing),
+            Work::Window | Work::Flood => work::time(&mut Windowed(pair, work.window()), task),
+            Work::Wildcard => work::time(&mut Varied::<{ Work::Wildcard as u8 }>(pair), task),
+            Work::Synchronous => work::time(&mut Varied::<{ Work::Synchronous as u8 }>(pair), task),
+            Work::Probe => work::time(&mut Varied::<{ Work::Probe as u8 }>(pair), task),
+            Work::Mail => work::time(&mut Posting(pair, mailboxes(endpoint, endpoint)?), task),
+            Work::Exchange => exchanges(pair, size, count),
             Work::Handover => work::time(&mut Handover(endpoint, other), task),
             Work::Beside => {
-                beside_bulk(&mut blocking, task.case.size, task.count / 4 + 1)?;
-                beside_bulk(&mut blocking, task.case.size, task.count)
+                beside_bulk(&mut pair, size, count / 4 + 1)?;
+                beside_bulk(&mut pair, size, count)
             }
-            Work::Matching if blocking.is_first() => matching(endpoint, task.case.size, task.count),
-            Work::Matching => Ok(Vec::new()),
-            _ => work::time(&mut blocking, task),
+            Work::Matching | Work::Unexpected if !pair.is_first() => Ok(Vec::new()),
+            Work::Matching => queues::matching(endpoint, size.max(1), count),
+            Work::Unexpected => queues::unexpected(endpoint, size.max(1), count),
+            _ => work::time(&mut pair, task),
         }
     }
 }

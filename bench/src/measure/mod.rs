@@ -1,5 +1,6 @@
 //! The part that runs as ranks 0 and 1, and takes the samples.
 
+mod awaited;
 mod bare_link;
 mod bare_shm;
 mod bare_tcp;
@@ -7,10 +8,11 @@ mod groups;
 #[cfg(feature = "iceoryx2")]
 mod iceoryx;
 mod library;
+mod queues;
 mod segments;
 mod work;
 
-use crate::task::{Case, Sample, Task, Work};
+use crate::task::{Case, Interface, Sample, Task, Work};
 use anyhow::Result;
 use bare_shm::Board;
 use std::time::Duration;
@@ -51,17 +53,17 @@ impl Recorder {
 /// The bare work that `task` is measured against.
 fn floor_of(task: Task) -> Option<Task> {
     match task.case.work {
-        Work::First | Work::Beside | Work::Matching | Work::Startup => None,
-        work if work.is_mpi_only() || work.is_one_sided() => None,
+        Work::Latency | Work::Paced | Work::Stream | Work::Window => Some(task),
         Work::Handover => Some(Task { case: Case { size: 0, ..task.case }, ..task }),
-        _ => Some(task),
+        _ => None,
     }
 }
 
 /// Takes a sample of each task, and of its floor, and tells `on_progress` how many are done. A
 /// [`Work::First`] counts only at the head of the list.
 pub fn measure(
-    endpoint: Endpoint,
+    mut endpoint: Endpoint,
+    interface: Interface,
     tasks: &[Task],
     mut on_progress: impl FnMut(usize),
 ) -> Result<Vec<Sample>> {
@@ -69,18 +71,19 @@ pub fn measure(
         return meet(&endpoint).map(|()| Vec::new());
     }
     if tasks.iter().any(|task| task.case.work.is_groups()) {
-        return groups::measure(&endpoint, tasks, on_progress);
+        return groups::measure(&mut endpoint, interface, tasks, on_progress);
     }
     let driver = endpoint.driver(Rank(1 - endpoint.rank().0))?;
     let is_networked = driver != Driver::Shm;
     let is_direct = endpoint.lanes(1 - endpoint.rank().0)?.is_some_and(|it| it.gateways.is_empty());
+    let floor_of = |task| floor_of(task).filter(|_| interface == Interface::Rust);
     let mut buffers = library::Buffers::for_tasks(tasks);
     let mut first = None;
     if let Some(&task) = tasks.first().filter(|task| task.case.work == Work::First) {
         if endpoint.rank() == Rank(0) {
             std::thread::sleep(SETTLE);
         }
-        first = Some((task.case, buffers.time(&endpoint, task)?));
+        first = Some((task.case, buffers.time(&mut endpoint, interface, task)?));
     }
     let largest = tasks.iter().filter_map(|&task| floor_of(task)).map(|task| task.case.size).max();
     let board = Board::share(&endpoint, largest.filter(|_| !is_networked).unwrap_or(0))?;
@@ -92,7 +95,7 @@ pub fn measure(
     {
         on_progress(done);
         recorder.record(task.case, false, |_| {
-            let times = buffers.time(&endpoint, task)?;
+            let times = buffers.time(&mut endpoint, interface, task)?;
             // A rank with nothing to do waits here, and not in the probe.
             meet(&endpoint).map(|()| Some(times))
         })?;
@@ -103,7 +106,7 @@ pub fn measure(
         }
     }
     // RDMA's floor is perftest, which `scripts/verbs-speed` runs.
-    if is_direct && driver != Driver::Verbs {
+    if is_direct && driver != Driver::Verbs && largest.is_some() {
         let mut prepared = bare_link::Prepared::new(&endpoint)?;
         let connect = |stream| {
             bare_tcp::BareTcp::new(stream, endpoint.rank() == Rank(0), largest.unwrap_or(0))

@@ -2,7 +2,7 @@
 
 use crate::task::{PACE_NS, Task, Work};
 use anyhow::{Result, bail, ensure};
-use unisono_drivers::now;
+use unisono_drivers::{Nanos, now};
 
 /// A way to move messages between ranks 0 and 1.
 pub trait Pair {
@@ -73,12 +73,12 @@ pub fn time(pair: &mut impl Pair, Task { case, count }: Task) -> Result<Vec<f32>
     match case.work {
         Work::First => lone_round_trips(pair, case.size, 1, 0),
         Work::Paced => lone_round_trips(pair, case.size, count, PACE_NS),
-        Work::Latency | Work::Handover => {
+        work if work.is_like_latency() || work == Work::Handover => {
             round_trips(pair, case.size, count / 4 + 1)?;
             round_trips(pair, case.size, count)
         }
-        Work::Stream | Work::Window => {
-            stream(pair, case.size, (count / 4).next_multiple_of(count.min(crate::task::WINDOW)))?;
+        work if work.is_stream() => {
+            stream(pair, case.size, (count / 4 + 1).next_multiple_of(work.window()))?;
             stream(pair, case.size, count).map(|mean| vec![mean])
         }
         _ => bail!("{} is not timed on a pair", case.work),
@@ -104,7 +104,21 @@ fn round_trips(pair: &mut impl Pair, size: usize, count: usize) -> Result<Vec<f3
         *stamp = now();
         pair.recv(size, 2 * round + 1)?;
     }
-    Ok(stamps.windows(2).map(|pair| (pair[1] - pair[0]) as f32 / 2.0).collect())
+    Ok(one_way_times(&stamps))
+}
+
+/// The times of messages, from the clock's reading at each round trip.
+pub fn one_way_times(stamps: &[Nanos]) -> Vec<f32> {
+    stamps.windows(2).map(|pair| (pair[1] - pair[0]) as f32 / 2.0).collect()
+}
+
+/// The mean time of `count` rounds, after a warm-up.
+#[inline(always)]
+pub fn mean(count: usize, mut round: impl FnMut(usize) -> Result<()>) -> Result<Vec<f32>> {
+    (0..count / 4 + 1).try_for_each(&mut round)?;
+    let start = now();
+    (0..count).try_for_each(round)?;
+    Ok(vec![(now() - start) as f32 / count as f32])
 }
 
 /// The first rank computes between messages, and the second waits in a receive.
