@@ -9,6 +9,9 @@ const MOST_DRIFT: f64 = 1.6;
 /// A step this large between neighbouring cache-line times separates two groups.
 const GROUP_GAP: f64 = 1.6;
 
+/// A group that spans more than this is cut at its largest step, as stray samples can bridge a gap.
+const WIDEST_GROUP: f64 = 2.0;
+
 /// A sample, and whose it is.
 pub struct Entry {
     pub library: String,
@@ -58,6 +61,17 @@ fn line_of(entry: &Entry) -> f64 {
     entry.sample.line_ns[0].min(entry.sample.line_ns[1])
 }
 
+/// Cuts sorted entries into groups.
+fn cut<'a, 'e>(entries: &'a [&'e Entry], groups: &mut Vec<&'a [&'e Entry]>) {
+    let step = |at: &usize| line_of(entries[*at]) / line_of(entries[at - 1]).max(1.0);
+    let largest = (1..entries.len()).max_by(|a, b| step(a).total_cmp(&step(b)));
+    let is_wide = || line_of(entries[entries.len() - 1]) > WIDEST_GROUP * line_of(entries[0]);
+    match largest.filter(|at| step(at) > GROUP_GAP || is_wide()) {
+        Some(at) => [&entries[..at], &entries[at..]].into_iter().for_each(|part| cut(part, groups)),
+        None => groups.extend(Some(entries).filter(|entries| !entries.is_empty())),
+    }
+}
+
 /// Groups, from the lowest floor up. Libraries keep the order in which they first appear.
 pub fn summarize(entries: &[Entry]) -> Vec<Group> {
     let mut order: Vec<&str> = vec![FLOOR];
@@ -95,7 +109,9 @@ pub fn summarize(entries: &[Entry]) -> Vec<Group> {
         }
         Group { line_ns: line_of(members[members.len() / 2]), rows }
     };
-    steady.chunk_by(|a, b| line_of(b) <= line_of(a) * GROUP_GAP).map(group).collect()
+    let mut groups = Vec::new();
+    cut(&steady, &mut groups);
+    groups.into_iter().map(group).collect()
 }
 
 #[cfg(test)]
@@ -123,5 +139,7 @@ mod tests {
             .map(|it| (it.samples, it.quantile(0.0), it.median(), it.quantile(1.0)))
             .collect();
         assert_eq!(seen, [(2, 60.0, 70.0, 90.0), (1, 300.0, 300.0, 300.0)]);
+        let bridged = [40.0, 44.0, 62.0, 95.0, 140.0, 190.0].map(|line| entry([line; 2], &[1.0]));
+        assert!(summarize(&bridged).iter().all(|group| group.rows[&case][0].samples <= 3));
     }
 }

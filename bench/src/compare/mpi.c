@@ -29,10 +29,9 @@ static void require(int condition, const char *problem) {
 }
 
 static void share_board(void) {
-    if (ranks > 2) return; /* The others would share the cores. */
     int place[2] = {getpid(), rank == 0 ? make_board() : -1};
     MPI_Bcast(place, 2, MPI_INT, 0, MPI_COMM_WORLD);
-    require(map_board(place[0], place[1]), "cannot map the board");
+    require(rank > 1 || map_board(place[0], place[1]), "cannot map the board");
 }
 
 static inline int is_few_words(const void *start, size_t size) { return size <= 32 && (size | (size_t)start) % 8 == 0; }

@@ -148,8 +148,8 @@ def measure(work: str, size: int, offset: int, count: int) -> list[float]:
 
 def main() -> None:
     os.sched_setaffinity(0, {int(sys.argv[1 + RANK % 2])})
-    if RANKS == 2:
-        require(LINE.map_board(*WORLD.bcast((os.getpid(), LINE.make_board()))))
+    board = WORLD.bcast((os.getpid(), LINE.make_board()))
+    require(RANK > 1 or LINE.map_board(*board))
     LINE.line_ns(RANK)
     samples = []
     for task in sys.argv[3:]:

@@ -24,8 +24,7 @@ pub fn measure(
     mut on_progress: impl FnMut(usize),
 ) -> Result<Vec<Sample>> {
     let (rank, ranks) = (endpoint.rank(), endpoint.size());
-    // Further ranks would share the cores with the two that time a cache line.
-    let mut board = if ranks == 2 { Board::share(endpoint, 0)? } else { None };
+    let mut board = if rank.0 < 2 { Board::share(endpoint, 0)? } else { None };
     let mut line_ns = |endpoint: &Endpoint| {
         endpoint.world().barrier().map(|()| board.as_mut().map_or(0.0, Board::line_ns))
     };

@@ -238,6 +238,10 @@ impl Shm {
     pub fn meet(&mut self, peer: Rank, incarnation: u64) {
         self.peers[peer.index()].name = Some(incarnation);
         self.admit(peer);
+        // Among a few ranks, making each ring now costs little, and spares a first message that.
+        if self.geometry == super::geometry_for(1) {
+            let _ = self.outbound(peer);
+        }
     }
 
     /// Starts to read `peer`'s ring, if both it and the news of that incarnation have come.

@@ -149,6 +149,15 @@ pub enum Numbers {
 }
 
 impl Numbers {
+    /// The number at `index` of `len`, unless it is negative.
+    #[inline(always)]
+    pub fn natural(self, index: usize, len: usize) -> Option<usize> {
+        match self {
+            Self::Small(array) => array.places(len).ok()?[index].get().try_into().ok(),
+            Self::Large(array) => array.places(len).ok()?[index].get().try_into().ok(),
+        }
+    }
+
     pub fn read(self, len: usize) -> Result<Vec<i64>> {
         match self {
             Self::Small(array) => Ok(array.places(len)?.iter().map(|it| it.get().into()).collect()),

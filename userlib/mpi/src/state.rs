@@ -43,6 +43,8 @@ pub struct Mpi {
     pub contexts_used: Cell<u32>,
     pub followers: RefCell<Followers>,
     pub vain_polls: Cell<u32>,
+    /// Room for a blocking collective's spans of input and output.
+    pub spans: [Cell<Vec<std::ops::Range<usize>>>; 2],
 }
 
 struct Global<T>(UnsafeCell<MaybeUninit<T>>);

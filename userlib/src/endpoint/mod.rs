@@ -19,8 +19,7 @@ use crate::job::Control;
 use crate::protocol::{Engine, OpId};
 use crate::station::{Attempt, Keeper, Look, Patience, Shared, Visit};
 use crate::{Driver, Error, Presence, Result, Settings, Status};
-use std::cell::Cell;
-use std::marker::PhantomData;
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::Instant;
 use unisono_drivers::lanes::Lanes;
@@ -41,7 +40,8 @@ pub struct Endpoint {
     rank: Rank,
     size: u32,
     is_aborted: bool,
-    not_sync: PhantomData<Cell<()>>,
+    /// It also keeps the endpoint from being `Sync`.
+    pub(crate) spare_stage: RefCell<Option<Box<crate::group::Stage>>>,
 }
 
 /// What an endpoint's network lane has carried and dropped.
@@ -73,7 +73,7 @@ impl Endpoint {
             rank,
             size,
             is_aborted: false,
-            not_sync: PhantomData,
+            spare_stage: RefCell::default(),
         })
     }
 

@@ -6,6 +6,7 @@ use crate::protocol::{Caught, Claimed, OpId, Region};
 use crate::station::{Attempt, Look, Patience, Visit};
 use crate::{Error, Filter, Result, Source, Status};
 use std::time::Instant;
+use unisono_drivers::Flush;
 
 /// A message that a wait has found.
 pub enum Found<R> {
@@ -185,7 +186,15 @@ impl Visit<'_> {
     /// `region` must be valid for writes throughout.
     #[inline(never)]
     unsafe fn receive_at(&mut self, slot: Slot, region: Region) -> Result<Status> {
-        region.check(self.core.status_at(slot))?;
+        let status = self.core.status_at(slot);
+        region.check(status)?;
+        if let Some(staged) = self.core.take_staged(slot) {
+            // SAFETY: the caller's promise, and the region holds the message.
+            unsafe { region.put(0, &staged[..status.bytes]) };
+            self.core.recycle(staged);
+            self.pump(Flush::All);
+            return Ok(status);
+        }
         let message = self.core.claim(slot);
         // SAFETY: the caller's promise; the operation is complete before this returns.
         let id = unsafe { self.start_receive_claimed(message, region) };

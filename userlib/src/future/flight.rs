@@ -8,8 +8,9 @@ use crate::station::{Attempt, Orphan, Visit, leave_orphan};
 use crate::{Error, Result};
 use std::sync::Arc;
 use std::time::Instant;
-use unisono_drivers::Flush;
 use unisono_drivers::lanes::Lanes;
+use unisono_drivers::{Flush, Transport};
+use unisono_uapi::frame::EAGER_LIMIT;
 
 /// A send that is still under way. If this is dropped, the message is delivered all the same.
 #[derive(Debug)]
@@ -67,6 +68,20 @@ impl Visit<'_> {
         if is_gone { None } else { self.launch_send(key, cargo).ok() }
     }
 
+    /// Starts a long send to this host in a library buffer, which the receiver takes over. That
+    /// copy is then the only one until the receiver's own.
+    fn launch_in_buffer(&mut self, key: Key, bytes: &[u8]) -> Result<Option<Flight>> {
+        self.check_send(key)?;
+        let is_worth_it = bytes.len() > EAGER_LIMIT && self.transport.shares_memory(key.peer);
+        let Some(Ok(block)) = is_worth_it.then(|| self.core.heap.alloc(bytes.len())) else {
+            return self.launch_send(key, &mut Cargo::new(bytes, false));
+        };
+        // SAFETY: the block is ours, and holds that much.
+        unsafe { block.start().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        let id = self.start_handover(key, block, bytes.len());
+        Ok(Some(Flight { endpoint: self.endpoint_id(), id, copy: Some(Arc::default()) }))
+    }
+
     #[inline(never)]
     fn launch_long(&mut self, key: Key, cargo: &mut Cargo<'_>) -> Result<Option<Flight>> {
         self.check_send(key)?;
@@ -109,7 +124,8 @@ impl Flight {
     pub fn withdraw(&mut self, engine: &mut Engine<Lanes>) -> Result<()> {
         let _copy = self.copy.take().expect("a flight ends once");
         if engine.core.is_done(self.id) {
-            return engine.core.collect(self.id).map(drop);
+            let collected = engine.core.collect(self.id).map(drop);
+            return collected.inspect_err(|_| drop(engine.core.take_block(self.id)));
         }
         let is_delivered = engine.core.withdraw(self.id);
         engine.pump(Flush::All);
@@ -124,7 +140,11 @@ pub async fn send(
     bytes: &[u8],
     deadline: Option<Instant>,
 ) -> Result<()> {
-    let launch = |visit: &mut Visit<'_>| visit.launch_send(key, &mut Cargo::new(bytes, false));
+    let launch = |visit: &mut Visit<'_>| match deadline {
+        // A buffer that has been handed over cannot be withdrawn.
+        None => visit.launch_in_buffer(key, bytes),
+        Some(_) => visit.launch_send(key, &mut Cargo::new(bytes, false)),
+    };
     let Some(mut flight) = handle.enter(launch)? else { return Ok(()) };
     match flight.end(handle, Manner::Polled, deadline).await {
         Some(result) => result,

@@ -22,6 +22,7 @@ mod pending;
 mod pipeline;
 mod running;
 mod scale;
+mod stage;
 
 pub use call::{Call, packed};
 pub use cluster::{Cluster, Mode, Order};
@@ -33,6 +34,7 @@ pub use pending::Pending;
 pub use pipeline::{Pace, Pipeline};
 pub use running::{Running, SharedGroup};
 pub use scale::{Scale, Speeches};
+pub(crate) use stage::Stage;
 pub use unisono_uapi::group::{Element, Op};
 pub use unisono_uapi::status::{GroupReport, Paths};
 

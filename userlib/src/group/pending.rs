@@ -1,8 +1,9 @@
 //! The forms in which a call runs: blocking, with a deadline, and in the background.
 
+use super::stage::Staged;
 use super::{Call, Group};
-use crate::collective::{CircleId, Pile, Task, TaskId};
-use crate::protocol::{Engine, Region};
+use crate::collective::{Task, TaskId};
+use crate::protocol::Engine;
 use crate::station::{Attempt, Patience, Visit};
 use crate::{Endpoint, Error, Result};
 use std::marker::PhantomData;
@@ -10,73 +11,6 @@ use std::time::Instant;
 use unisono_drivers::Flush;
 use unisono_drivers::lanes::Lanes;
 use unisono_uapi::group::Verb;
-
-/// An operation's own copies of its buffers, so that it can outlive the caller's.
-#[derive(Debug, Default)]
-struct Stage {
-    input: Pile,
-    output: Pile,
-    concatenation: Pile,
-}
-
-/// Where a staged operation's result belongs.
-#[derive(Debug)]
-pub(super) struct Staged {
-    /// From a box. The operation holds pointers into it.
-    stage: *mut Stage,
-    output: Region,
-    pile: *mut Pile,
-}
-
-// SAFETY: the pointers stand for a box and for exclusive borrows, all of plain bytes.
-unsafe impl Send for Staged {}
-
-impl Staged {
-    /// Starts `call` on copies of its buffers.
-    pub fn launch(endpoint: &Endpoint, circle: CircleId, call: Call<'_>) -> (TaskId, Self) {
-        let mut work = call.0.into_owned();
-        let staged =
-            Self { stage: Box::into_raw(Box::default()), output: work.output, pile: work.pile };
-        let copy_of = |region: Region, pile: &mut Pile| {
-            let copy = Region { start: pile.room(region.len), ..region };
-            // SAFETY: the call borrows the region, and the copy is as long.
-            unsafe { copy.put(0, region.get(0, region.len)) };
-            copy
-        };
-        // SAFETY: the stage lives until the operation is done, and the work refers to nothing else.
-        let id = unsafe {
-            work.output = copy_of(work.output, &mut (*staged.stage).output);
-            work.input = if work.is_in_place {
-                work.output
-            } else {
-                copy_of(work.input, &mut (*staged.stage).input)
-            };
-            if !work.pile.is_null() {
-                work.pile = &raw mut (*staged.stage).concatenation;
-            }
-            endpoint.visit().start_task(circle, work)
-        };
-        (id, staged)
-    }
-
-    /// Writes the output.
-    ///
-    /// # Safety
-    /// The operation must be done, and the call's borrows must still hold.
-    pub unsafe fn deliver(self) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let stage = Box::from_raw(self.stage);
-            self.output.put(0, &stage.output.bytes()[..self.output.len]);
-            self.pile.as_mut().map(|pile| std::mem::replace(pile, stage.concatenation));
-        }
-    }
-
-    /// Leaves the stage to the operation, which nobody will collect.
-    pub fn orphan(self, visit: &mut Visit<'_>, id: TaskId) {
-        visit.groups().orphan(id, Box::new(Orphan(self.stage)));
-    }
-}
 
 /// A group operation in flight.
 ///
@@ -169,7 +103,7 @@ impl<'e> Group<'e> {
     where
         'e: 'a,
     {
-        let (id, staged) = Staged::launch(self.endpoint, self.circle, call);
+        let (id, staged) = Staged::launch(self.endpoint, self.circle, self.rank.0, call);
         Pending { endpoint: self.endpoint, id, staged: Some(staged), buffers: PhantomData }
     }
 
@@ -226,24 +160,15 @@ impl Pending<'_> {
     fn conclude(&mut self) -> Result<()> {
         let result = self.endpoint.visit().complete_task(self.id);
         // SAFETY: the operation is done, and the call's borrows still hold.
-        self.staged.take().into_iter().for_each(|staged| unsafe { staged.deliver() });
+        self.staged
+            .take()
+            .into_iter()
+            .for_each(|staged| unsafe { staged.deliver(self.endpoint, &result) });
         result
     }
 }
 
 /// Frees the stage of an operation that nobody waits for.
-struct Orphan(*mut Stage);
-
-// SAFETY: a stage is plain bytes, and this is its one owner.
-unsafe impl Send for Orphan {}
-
-impl Drop for Orphan {
-    fn drop(&mut self) {
-        // SAFETY: it came from a box, and its operation is done or its endpoint gone.
-        drop(unsafe { Box::from_raw(self.0) });
-    }
-}
-
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
         match self.staged.take() {

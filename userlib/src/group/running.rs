@@ -1,6 +1,6 @@
 //! Group operations as futures, and groups for many threads.
 
-use super::pending::Staged;
+use super::stage::Staged;
 use super::{Call, Group};
 use crate::Endpoint;
 use crate::Result;
@@ -31,8 +31,8 @@ pub struct Running<'a, H: Handle> {
 }
 
 impl<H: Handle> Running<'_, H> {
-    fn start(handle: H, circle: CircleId, call: Call<'_>) -> Self {
-        let (id, staged) = handle.reach(|endpoint| Staged::launch(endpoint, circle, call));
+    fn start(handle: H, circle: CircleId, own: Rank, call: Call<'_>) -> Self {
+        let (id, staged) = handle.reach(|endpoint| Staged::launch(endpoint, circle, own.0, call));
         Self { handle, id, staged: Some(staged), place: Place::default(), buffers: PhantomData }
     }
 }
@@ -47,10 +47,14 @@ impl<H: Handle> Future for Running<'_, H> {
         assert!(staged.is_some(), "the group operation has ended already");
         let goal = Goal { interest: Interest::Task(*id), deadline: None };
         ready!(place.poll(handle, &goal, context, &mut |engine, _| engine.attempt_task(*id)));
-        let result = handle.enter(|visit| visit.groups().collect(*id));
-        // SAFETY: the operation is done, and the call's borrows still hold.
-        staged.take().into_iter().for_each(|staged| unsafe { staged.deliver() });
-        Poll::Ready(result)
+        Poll::Ready(handle.reach(|endpoint| {
+            let result = endpoint.visit().groups().collect(*id);
+            if let Some(staged) = staged.take() {
+                // SAFETY: the operation is done, and the call's borrows still hold.
+                unsafe { staged.deliver(endpoint, &result) };
+            }
+            result
+        }))
     }
 }
 
@@ -70,7 +74,7 @@ impl<H: Handle> Drop for Running<'_, H> {
 impl<'e> Group<'e> {
     /// Starts `call`, and returns the future of its end.
     pub fn run_async<'a>(&self, call: Call<'a>) -> Running<'a, &'e Endpoint> {
-        Running::start(self.endpoint, self.circle, call)
+        Running::start(self.endpoint, self.circle, self.rank, call)
     }
 }
 
@@ -149,7 +153,7 @@ impl SharedGroup {
 
     /// Starts `call`, and returns the future of its end.
     pub fn run_async<'a>(&self, call: Call<'a>) -> Running<'a, SharedEndpoint> {
-        Running::start(self.endpoint.clone(), self.circle, call)
+        Running::start(self.endpoint.clone(), self.circle, self.rank, call)
     }
 }
 

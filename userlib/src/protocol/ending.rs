@@ -79,7 +79,7 @@ impl Core {
     /// Lets an operation run on uncollected, keeping `buffer` until it is done.
     fn orphan(&mut self, id: OpId, buffer: Option<Box<dyn Send>>) {
         if self.is_done(id) {
-            return self.release(id);
+            return self.release_orphan(id);
         }
         self.op(id).is_orphan = true;
         self.orphans.extend(buffer.map(|buffer| (id, buffer)));

@@ -138,7 +138,8 @@ impl Core {
             "it interleaved two eager messages",
         )?;
         match kind {
-            Kind::Short => self.on_short(rank, frame),
+            Kind::Short => split(frame)
+                .and_then(|(envelope, payload)| self.accept_short(key_of(rank, envelope), payload)),
             Kind::More => split::<Chunk>(frame)
                 .and_then(|(chunk, piece)| self.on_piece(rank, chunk.offset.get(), piece)),
             Kind::Segment => self.on_segment_frame(rank, frame),
@@ -146,10 +147,9 @@ impl Core {
         }
     }
 
-    #[inline]
-    fn on_short(&mut self, rank: Rank, frame: &[u8]) -> Verdict {
-        let (envelope, payload) = split(frame)?;
-        let (key, len) = (key_of(rank, envelope), payload.len());
+    #[inline(always)]
+    pub(super) fn accept_short(&mut self, key: Key, payload: &[u8]) -> Verdict {
+        let len = payload.len();
         let Some(id) = self.match_posted(key, len) else {
             require(len <= EAGER_LIMIT, "it sent a message too long for its credit")?;
             let body = self.bodies.stage(len, payload);
@@ -157,7 +157,7 @@ impl Core {
         };
         // SAFETY: the receive has just matched this payload.
         unsafe { self.op(id).store(0, payload) };
-        self.return_credit(rank, credit_for(len));
+        self.return_credit(key.peer, credit_for(len));
         self.finish(id, Outcome::Success);
         Ok(())
     }

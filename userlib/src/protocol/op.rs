@@ -252,12 +252,18 @@ impl Core {
         }
         let is_watched = op.is_watched;
         if op.is_orphan {
-            self.release(id);
-            self.orphans.remove(&id);
+            self.release_orphan(id);
         }
         if is_watched {
             self.on_watched_end(id, outcome);
         }
+    }
+
+    /// Ends an operation that nobody collects, and frees what it holds.
+    pub(super) fn release_orphan(&mut self, id: OpId) {
+        self.release(id);
+        self.orphans.remove(&id);
+        self.blocks.remove(&id);
     }
 
     #[inline(always)]

@@ -1,10 +1,10 @@
 //! Starting a send.
 
-use super::Engine;
 use super::layout::LayoutRef;
 use super::op::{Mode, Op, OpId, Region, State, copy};
 use super::outbound::put_header;
 use super::peer::Outgoing;
+use super::{Core, Engine};
 use crate::matching::Key;
 use crate::{Error, Result};
 use unisono_drivers::shm::Block;
@@ -15,6 +15,9 @@ impl<T: Transport> Engine<T> {
     /// The short path: sends `payload` as one frame, if that is possible at once.
     #[inline(always)]
     pub fn try_send_short(&mut self, key: Key, payload: &[u8]) -> bool {
+        if key.peer == self.core.rank && self.core.try_send_to_self(key, payload) {
+            return true;
+        }
         self.try_send_in_place(
             key,
             payload.len(),
@@ -165,5 +168,20 @@ impl<T: Transport> Engine<T> {
         self.pump(Flush::UnlessBurst);
         self.after_send();
         id
+    }
+}
+
+impl Core {
+    /// Takes in a short message from this rank with no frame, unless an earlier one is on its way.
+    #[inline(never)]
+    fn try_send_to_self(&mut self, key: Key, payload: &[u8]) -> bool {
+        let (own, len) = (&mut self.peers[key.peer.index()], payload.len());
+        if own.next_in != own.next_out || len > own.short_limit || !own.is_clear_for(len) {
+            return false;
+        }
+        own.credit -= i64::from(credit_for(len));
+        own.bytes_sent += len as u64;
+        self.accept_short(key, payload).expect("this rank keeps to its own limits");
+        true
     }
 }

@@ -15,6 +15,7 @@ mod groups;
 mod info;
 mod pack;
 mod quick;
+mod quick_collectives;
 mod receive;
 mod reductions;
 mod send;
@@ -27,8 +28,8 @@ mod windows;
 pub use self::{
     accesses::*, arrays::*, attributes::*, collectives::*, communicators::*, completion::*,
     constructors::*, environment::*, epochs::*, errors::*, extensions::*, groups::*, info::*,
-    pack::*, quick::*, receive::*, reductions::*, send::*, status::*, topology::*,
-    type_constructors::*, types::*, windows::*,
+    pack::*, quick::*, quick_collectives::*, receive::*, reductions::*, send::*, status::*,
+    topology::*, type_constructors::*, types::*, windows::*,
 };
 
 /// What nearly every function here needs.

@@ -5,13 +5,10 @@ use super::Remote;
 use super::prelude::*;
 use crate::args::FIRST_ADDRESS;
 use crate::buffer::Unchecked;
-use crate::collective::operator::{builtin, module_element};
-use crate::collective::{Form, run};
 use crate::request::{DONE, Request};
 use crate::threads;
 use crate::window::Hold;
 use crate::window::update::rule_of;
-use unisono::group::{Call, Operator};
 use unisono::raw::Memory;
 use unisono::segment::Segment;
 use unisono::segment::raw::{Span, Ticket};
@@ -23,10 +20,11 @@ macro_rules! peek {
         mpi().$table.borrow().find($handle).and_then($read)
     };
 }
+pub(super) use peek;
 
 /// The bytes of a buffer whose items lie back to back from its address.
 #[inline(always)]
-fn plain<'a>(
+pub(super) fn plain<'a>(
     Unchecked { address: Address(start), count, datatype }: Unchecked,
 ) -> Option<&'a mut [u8]> {
     let size = peek!(types[datatype], |datatype| datatype.plain_size.get())?;
@@ -53,7 +51,7 @@ fn selection(rank: c_int, tag: c_int, comm: &Communicator) -> Option<(Source, Fi
 /// Keeps the general function out of the quick one's code and registers.
 #[cold]
 #[inline(never)]
-fn generally(call: impl FnOnce() -> Result) -> Result {
+pub(super) fn generally(call: impl FnOnce() -> Result) -> Result {
     call()
 }
 
@@ -129,47 +127,6 @@ pub fn quick_irecv(
         return give(out, requests.fill(request));
     }
     generally(move || super::irecv(buffer.check()?, rank, tag, lookup(handle)?, out))
-}
-
-#[inline(always)]
-pub fn quick_allreduce(
-    input: Address,
-    output: Address,
-    count: i64,
-    datatype: abi::Datatype,
-    op: abi::Op,
-    comm: Comm,
-    form: Form<'_>,
-) -> Result {
-    let operator = |datatype: &Rc<Type>| {
-        let op = builtin(op)?;
-        Some(Operator::on_bytes(op, module_element(op, datatype.map.unit?)?))
-    };
-    let bytes = |address| plain(Unchecked { address, count, datatype });
-    if matches!(form, Form::Blocking)
-        && comm.remote.is_none()
-        && input.0 != output.0
-        && let Some((operator, result)) = peek!(types[datatype], operator).zip(bytes(output))
-    {
-        // Other ranks may go the general way, which takes a tag.
-        if input.is_in_place() {
-            comm.next_tag();
-            return run(&comm.group, Call::allreduce_in_place(operator, result));
-        } else if let Some(own) = bytes(input) {
-            comm.next_tag();
-            return run(&comm.group, Call::allreduce(operator, own, result));
-        }
-    }
-    let count = Count(crate::args::count(count)?);
-    generally(move || super::allreduce(input, output, count, lookup(datatype)?, op, comm, form))
-}
-
-#[inline(always)]
-pub fn quick_barrier(comm: Comm, form: Form<'_>) -> Result {
-    match form {
-        Form::Blocking => run(&comm.group, Call::barrier()),
-        _ => generally(move || super::barrier(comm, form)),
-    }
 }
 
 /// Starts an access of plain items that are alike on both sides, if the epoch is open and all is well.
