@@ -155,6 +155,41 @@ impl Memory for Mapping {
     }
 }
 
+/// Whether a reader should [`scrub`] what it has read, where it is the only one.
+///
+/// On Zen 4, a line that was only read stays in its writer's cache too, and the next store to it
+/// waits for a trip between the cores, one line after another. A line that its reader has also
+/// written moves whole, and many can be on their way at once: bulk goes up to six times as fast.
+pub fn should_scrub() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::__cpuid;
+        const ZEN_3_AND_4: u32 = 0x19;
+        static ANSWER: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+            let signature = __cpuid(1).eax;
+            __cpuid(0).ebx.to_le_bytes() == *b"Auth"
+                && (signature >> 8 & 0xf) + (signature >> 20 & 0xff) == ZEN_3_AND_4
+        });
+        *ANSWER
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// Zeroes one of the `len` bytes at `start` in each of their lines. See [`should_scrub`].
+///
+/// # Safety
+/// They must be valid for writes, and nobody may need them any more.
+#[inline(always)]
+pub unsafe fn scrub(start: *mut u8, len: usize) {
+    let mut at = 0;
+    while at < len {
+        // SAFETY: the caller's promise.
+        unsafe { start.add(at).write_volatile(0) };
+        at += 64 - (start.addr() + at) % 64;
+    }
+}
+
 /// Copies without filling the cache, for a destination too large to stay there.
 pub fn copy_past_cache(to: &mut [u8], from: &[u8]) {
     assert_eq!(to.len(), from.len());
@@ -232,6 +267,20 @@ pub(crate) mod model {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn scrubbing_touches_each_line_and_nothing_outside_the_range() {
+        #[repr(align(64))]
+        struct Lines([u8; 256]);
+        for (start, len) in (0..70).flat_map(|start| (0..150).map(move |len| (start, len))) {
+            let mut lines = Lines([1; 256]);
+            // SAFETY: the range lies in the array.
+            unsafe { super::scrub(lines.0[start..].as_mut_ptr(), len) };
+            let is_first_in_line = |at: &usize| *at == start || at.is_multiple_of(64);
+            let zeroed = (0..256).filter(|&at| lines.0[at] == 0);
+            assert!(zeroed.eq((start..start + len).filter(is_first_in_line)));
+        }
+    }
+
     #[test]
     fn a_copy_past_the_cache_is_exact_at_every_alignment() {
         let from: Vec<u8> = (1..=200).collect();

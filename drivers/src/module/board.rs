@@ -3,8 +3,10 @@
 //! Nobody serves it, so a round ends as soon as the last member has written, whatever the others
 //! are doing. Others may write anything at any time: nothing read here is used as an index.
 
+use crate::memory::{scrub, should_scrub};
 use crate::shm::{Block, Heap, Segment};
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
@@ -49,6 +51,7 @@ pub struct Board {
     base: *mut u8,
     layout: Layout,
     own: usize,
+    scrubs: bool,
 }
 
 // SAFETY: the memory is shared anyway, and `segment` keeps it mapped.
@@ -74,7 +77,7 @@ impl Board {
         unsafe { block.start().write_bytes(0, layout.areas) };
         let (segment, offset, base) = (block.segment().clone(), block.offset(), block.start());
         block.hand_over();
-        Ok(Self { segment, offset, base, layout, own: 0 })
+        Ok(Self { segment, offset, base, layout, own: 0, scrubs: should_scrub() })
     }
 
     /// The board that the first member made at `offset`, if one can lie there.
@@ -82,7 +85,14 @@ impl Board {
         let layout = Layout::new(members);
         let base =
             segment.bytes_at(offset, layout.bytes()).filter(|_| offset.is_multiple_of(64))?;
-        (own < members).then(|| Self { segment: segment.clone(), offset, base, layout, own })
+        (own < members).then(|| Self {
+            segment: segment.clone(),
+            offset,
+            base,
+            layout,
+            own,
+            scrubs: should_scrub(),
+        })
     }
 
     /// Where it lies.
@@ -125,6 +135,16 @@ impl Board {
         let Layout { areas, area_bytes, .. } = self.layout;
         let index = member * BANKS + round as usize % BANKS;
         self.base.wrapping_add(areas + index * (area_bytes + AREA_SKEW))
+    }
+
+    /// Readies `range` of `member`'s area for its next writer. The round must be complete, and no
+    /// member may have a further use for those bytes.
+    #[inline(always)]
+    pub fn scrub(&self, round: u64, member: usize, range: Range<usize>) {
+        if self.scrubs && range.start < range.end && range.end <= self.area_bytes() {
+            // SAFETY: the range lies in an area, which is only ever read as plain bytes.
+            unsafe { scrub(self.room(round, member, false).add(range.start), range.len()) };
+        }
     }
 
     /// Contributes what lies in this member's room, which is inline only if `declared` is short.

@@ -274,7 +274,8 @@ impl Shm {
         watch(&self.epoll, &socket, Token::Inbound(peer))?;
         // SAFETY: `adopt` checked the size, and a peer's ring is accepted once.
         let ring = unsafe { Consumer::new(mapping, geometry) };
-        Ok(Inbound { ring, pid: unix::own_users_process(&socket).unwrap_or(0), socket })
+        let pid = unix::own_users_process(&socket).unwrap_or(0);
+        Ok(Inbound::new(ring, socket, pid))
     }
 
     #[cold]

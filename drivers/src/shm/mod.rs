@@ -7,6 +7,7 @@ pub mod ring;
 mod segment;
 mod shuttle;
 mod socket;
+mod trail;
 
 pub use heap::Heap;
 pub use segment::{Block, Segment};

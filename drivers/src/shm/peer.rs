@@ -3,7 +3,8 @@
 use super::ring::{Consumer, Popped, Producer};
 use super::shuttle::{Dock, Shuttle};
 use super::socket;
-use crate::memory::{Mapping, Memory, SHORT_BYTES};
+use super::trail::Trail;
+use crate::memory::{Mapping, Memory, SHORT_BYTES, scrub};
 use foldhash::HashSet;
 use std::os::fd::OwnedFd;
 use unisono_uapi::shm::INLINE_BYTES;
@@ -28,14 +29,37 @@ pub struct Inbound {
     pub ring: Consumer<Mapping>,
     pub socket: OwnedFd,
     pub pid: libc::pid_t,
+    trail: Trail,
+    /// The last frame, if it is to be scrubbed once its loan has ended.
+    lent: Option<Lent>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Lent {
+    offset: usize,
+    len: usize,
+    shuttle: Option<Shuttle>,
 }
 
 impl Inbound {
+    pub fn new(ring: Consumer<Mapping>, socket: OwnedFd, pid: libc::pid_t) -> Self {
+        Self { trail: Trail::new(ring.parts().1.data_bytes()), ring, socket, pid, lent: None }
+    }
+
     /// Gives the room of the frames taken so far back to the peer.
     #[inline(always)]
     pub fn report(&mut self) {
+        self.lent = None;
         if self.ring.report() {
             socket::ring_doorbell(&self.socket);
+        }
+    }
+
+    #[inline(never)]
+    fn look_away(&mut self) {
+        let until = crate::now() + self.trail.begin_absence();
+        while crate::now() < until {
+            std::hint::spin_loop();
         }
     }
 }
@@ -90,17 +114,37 @@ impl Peer {
             .is_some_and(|outbound| outbound.ring.push_shuttle(shuttle.name(), len))
     }
 
+    #[inline(always)]
+    fn end_loan(&mut self) {
+        let Some(inbound) = &self.inbound else { return };
+        let Some(Lent { offset, len, shuttle }) = inbound.lent else { return };
+        inbound.ring.scrub_last_cell();
+        let memory = match shuttle {
+            None => Some(inbound.ring.parts().0).filter(|_| len > INLINE_BYTES),
+            Some(shuttle) if self.dock.holds(shuttle) => self.locate(shuttle, len).map(|it| it.0),
+            Some(_) => None,
+        };
+        // SAFETY: `pop` checked the range, which is this side's until it reports or sends.
+        memory.inspect(|memory| unsafe { scrub(memory.base().add(offset), len) });
+        if let Some(inbound) = &mut self.inbound
+            && inbound.trail.is_trailing()
+            && !inbound.ring.is_ready()
+        {
+            inbound.look_away();
+        }
+    }
+
     /// Takes the next cell, which ends the loan of the frame before.
     #[inline(always)]
     pub fn pop(&mut self) -> Taken {
+        self.end_loan();
         let Some(inbound) = &mut self.inbound else { return Taken::Nothing };
         inbound.report();
-        let frame = |memory: &Mapping, offset, len| {
-            Taken::Frame(std::ptr::slice_from_raw_parts(memory.base().wrapping_add(offset), len))
-        };
-        match inbound.ring.pop() {
-            Popped::Empty => Taken::Nothing,
-            Popped::Frame { offset, len } => frame(inbound.ring.parts().0, offset, len),
+        let (base, lent) = match inbound.ring.pop() {
+            Popped::Empty => return Taken::Nothing,
+            Popped::Frame { offset, len } => {
+                (inbound.ring.parts().0.base(), Lent { offset, len, shuttle: None })
+            }
             Popped::Shuttle { name, len } => {
                 let shuttle = Shuttle::from_peer(name).filter(|&shuttle| self.dock.arrive(shuttle));
                 let Some((memory, offset)) = shuttle.and_then(|shuttle| self.locate(shuttle, len))
@@ -109,11 +153,21 @@ impl Peer {
                 };
                 // The start of a long frame is enough: the copy streams the rest.
                 memory.claim_short(offset, if len <= SHORT_BYTES { len } else { SHORT_BYTES / 2 });
-                frame(memory, offset, len)
+                (memory.base(), Lent { offset, len, shuttle })
             }
-            Popped::Mark => Taken::Mark,
-            Popped::Corrupt => Taken::Corrupt,
+            Popped::Mark => return Taken::Mark,
+            Popped::Corrupt => return Taken::Corrupt,
+        };
+        if let Some(inbound) = &mut self.inbound {
+            if inbound.trail.count(lent.len) {
+                let sent = self.outbound.as_ref().map_or(0, |outbound| outbound.ring.cells_sent());
+                inbound.trail.end_lap(crate::now(), sent);
+            }
+            if lent.len >= inbound.trail.scrubs_from {
+                inbound.lent = Some(lent);
+            }
         }
+        Taken::Frame(std::ptr::slice_from_raw_parts(base.wrapping_add(lent.offset), lent.len))
     }
 }
 

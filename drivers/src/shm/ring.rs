@@ -142,6 +142,12 @@ impl<M: Memory> Producer<M> {
         (&self.memory, self.geometry)
     }
 
+    /// The cells published so far, wrapping.
+    #[inline]
+    pub fn cells_sent(&self) -> u32 {
+        self.next.cell
+    }
+
     /// Whether there is room for a mark, or for word of a shuttle.
     #[inline]
     pub fn has_cell(&mut self) -> bool {
@@ -347,6 +353,15 @@ impl<M: Memory> Consumer<M> {
             u8::MAX => Popped::Mark,
             name => Popped::Shuttle { name: name - 1, len: len & ((1 << SHUTTLE_SHIFT) - 1) },
         }
+    }
+
+    /// Writes the cell that was popped last, before it is reported, for the same reason as
+    /// [`scrub`](crate::memory::scrub).
+    #[inline(always)]
+    pub fn scrub_last_cell(&self) {
+        let cell = self.geometry.cell(self.next.cell.wrapping_sub(1));
+        // SAFETY: a cell's length, which the producer writes again only after the report.
+        unsafe { self.memory.store(cell + CELL_LEN, 0, Relaxed) };
     }
 
     /// Gives consumed room back, a quarter of the ring at a time so that the counters' line

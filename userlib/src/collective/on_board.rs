@@ -80,6 +80,16 @@ impl Task {
         self.rounds = if is_heavy { UNKNOWN } else { 1 };
     }
 
+    /// Whether each byte that a member contributes is read by just one other.
+    #[inline(always)]
+    fn has_one_reader(&self) -> bool {
+        use Verb::*;
+        let work = &self.work;
+        work.size == 2
+            || work.is_personal()
+            || matches!(work.verb, Gather | GatherVarying | Reduce | ReduceScatter)
+    }
+
     /// Whether the next round can be written. None follows the opening until all are known to agree.
     #[inline(always)]
     pub fn may_post(&self) -> bool {
@@ -167,7 +177,12 @@ impl Task {
             Scheme::Streams if index > 0 => {
                 for intake in &self.intakes {
                     // SAFETY: the operation holds its output.
-                    unsafe { intake.take(index as usize * area, area_of(intake.member, 0, area)) };
+                    let taken = unsafe {
+                        intake.take(index as usize * area, area_of(intake.member, 0, area))
+                    };
+                    if self.has_one_reader() {
+                        board.scrub(round, intake.member as usize, taken);
+                    }
                 }
             }
             Scheme::Whole(chunk) => {
@@ -218,6 +233,10 @@ impl Task {
         };
         // SAFETY: the operation holds its input and output, and the ranges lie in them and in rooms.
         unsafe { rule.fold(members, part, out, range.len(), scratch) };
+        if !is_inline && (self.has_one_reader() || matches!(self.scheme, Scheme::Striped { .. })) {
+            let others = (0..members).filter(|&member| member != own);
+            others.for_each(|member| board.scrub(round, member, at..at + range.len()));
+        }
     }
 
     #[inline(always)]
@@ -250,6 +269,21 @@ impl Task {
                         is_overlaid: false,
                         body,
                     }));
+                    if len > Board::INLINE_BYTES
+                        && member != self.work.own
+                        && self.has_one_reader()
+                        && self.work.sources().contains(&member)
+                        && let Some(mine) = self.work.locate(member, declared as usize, body)
+                    {
+                        // A faulty table must not have the others' tables scrubbed.
+                        let first =
+                            if self.work.is_personal() { self.work.table_bytes() } else { 0 };
+                        board.scrub(
+                            round,
+                            member as usize,
+                            mine.start.max(first)..mine.end.min(area),
+                        );
+                    }
                 }
                 rounds_for(longest, area)
             }

@@ -5,6 +5,7 @@ use super::on_hosts::Schedule;
 use super::work::Work;
 use crate::Error;
 use crate::protocol::{Region, copy};
+use std::ops::Range;
 use unisono_uapi::group::{Signature, Verb};
 
 /// The number of rounds of an operation that waits for its opening to tell.
@@ -20,18 +21,21 @@ pub struct Intake {
 }
 
 impl Intake {
-    /// Takes what it wants of `chunk`, which starts at `start` in the stream.
+    /// Takes what it wants of `chunk`, which starts at `start` in the stream. Returns where in
+    /// the chunk that lay.
     ///
     /// # Safety
     /// `into` must be valid for writes.
     #[inline(always)]
-    pub unsafe fn take(&self, start: usize, chunk: &[u8]) {
+    pub unsafe fn take(&self, start: usize, chunk: &[u8]) -> Range<usize> {
         let from = self.offset.max(start);
         let to = self.offset.saturating_add(self.into.len).min(start + chunk.len());
-        if from < to {
-            // SAFETY: the caller's promise, and the range lies in `into`.
-            unsafe { self.into.put(from - self.offset, &chunk[from - start..to - start]) };
+        if from >= to {
+            return 0..0;
         }
+        // SAFETY: the caller's promise, and the range lies in `into`.
+        unsafe { self.into.put(from - self.offset, &chunk[from - start..to - start]) };
+        from - start..to - start
     }
 }
 

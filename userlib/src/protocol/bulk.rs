@@ -2,12 +2,13 @@
 
 use super::Engine;
 use super::op::{OpId, Outcome};
+use super::outbound::HURRIED_PIECE;
 use crate::settings::Bulk;
 use unisono_drivers::{Nanos, Transport};
 use unisono_uapi::frame::{Kind, Location};
 
 /// The most that is read before other peers get a turn.
-const PIECE_BYTES: usize = 4 << 20;
+const PIECE_BYTES: usize = 512 << 10;
 /// Each way is tried this often for a size before either is trusted.
 const TRIALS: u32 = 3;
 /// After that, one transfer in this many takes the slower way, in case it no longer is.
@@ -103,22 +104,28 @@ impl Chooser {
 }
 
 impl<T: Transport> Engine<T> {
-    /// Works on the oldest pull. Returns whether there was one.
+    /// Works on the oldest pull, if it `may_read`. Returns whether it did.
     #[inline]
-    pub(super) fn pull(&mut self) -> bool {
+    pub(super) fn pull(&mut self, may_read: bool) -> bool {
         if let Some(Timing { len, began, .. }) =
             self.core.chooser.timing.take_if(|timing| timing.has_ended)
         {
             self.core.chooser.record(Bulk::Copy, len, self.transport.now().saturating_sub(began));
         }
-        self.core.pulls.pop_front().map(|pull| self.pull_piece(pull)).is_some()
+        let next = self
+            .core
+            .pulls
+            .pop_front_if(|pull| may_read || self.core.ops[pull.id as usize].moved == 0);
+        next.map(|pull| self.pull_piece(pull)).is_some()
     }
 
     fn pull_piece(&mut self, mut pull: Pull) {
         let core = &mut self.core;
         let op = &mut core.ops[pull.id as usize];
         let (rank, len) = (op.key.peer, op.len);
-        let piece = PIECE_BYTES.min(len - op.moved);
+        let is_hurried = op.moved > 0 && core.hurried_pieces > 0;
+        core.hurried_pieces -= u32::from(is_hurried);
+        let piece = (len - op.moved).min(if is_hurried { HURRIED_PIECE } else { PIECE_BYTES });
         let offset = pull.location.offset.get().wrapping_add(op.moved as u64);
         if !op.is_direct() {
             return core.grant(pull.id, pull.handle);

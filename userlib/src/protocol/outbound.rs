@@ -1,8 +1,8 @@
 //! From state to frames: what each peer is sent next, and by which protocol.
 
-use super::Engine;
 use super::op::{Mode, Op, OpId, Outcome, State};
 use super::peer::Outgoing;
+use super::{Core, Engine};
 use crate::matching::Key;
 use std::task::Poll;
 use unisono_drivers::shm::Block;
@@ -17,7 +17,7 @@ const FRAMES_PER_TURN: usize = 32;
 const BULK_PER_TURN: usize = 60 << 10;
 /// After a short message was received during a transfer, so many pieces are cut to this size.
 const HURRIED_PIECES: u32 = 8;
-const HURRIED_PIECE: usize = 24 << 10;
+pub(super) const HURRIED_PIECE: usize = 24 << 10;
 const BRIEF_PUMPS_PER_TURN: u32 = 256;
 
 /// Writes `header`, and returns the rest of the frame.
@@ -55,13 +55,9 @@ impl<T: Transport> Engine<T> {
     #[inline(always)]
     pub(super) fn pump_briefly(&mut self) {
         if self.core.has_backlog() {
-            if self
-                .core
-                .busy
-                .iter()
-                .take(4)
-                .any(|rank| !self.core.peers[rank.index()].streams.is_empty())
-            {
+            let Core { busy, peers, pulls, .. } = &self.core;
+            let is_streamed_to = |rank: &Rank| !peers[rank.index()].streams.is_empty();
+            if !pulls.is_empty() || busy.iter().take(4).any(is_streamed_to) {
                 self.core.hurried_pieces = HURRIED_PIECES;
             }
             self.core.brief_pumps = (self.core.brief_pumps + 1) % BRIEF_PUMPS_PER_TURN;
@@ -74,7 +70,7 @@ impl<T: Transport> Engine<T> {
 
     #[inline(never)]
     fn pump_backlog(&mut self, how: Flush, bulk_bytes: usize) -> bool {
-        let mut has_moved = self.pull();
+        let mut has_moved = self.pull(bulk_bytes > 0);
         has_moved |= self.core.has_group_work && self.advance_groups(how);
         let mut index = 0;
         while let Some(&rank) = self.core.busy.get(index) {
