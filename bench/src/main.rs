@@ -10,7 +10,7 @@ mod summary;
 mod task;
 
 use anyhow::{Result, ensure};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use report::Output;
 use std::process::ExitCode;
 use task::{Case, Interface, Sample, Task, Work, parse_size};
@@ -19,7 +19,7 @@ use unisono::{Driver, Endpoint, Rank};
 #[derive(Parser)]
 #[command(version, about = "Unisono's speed, beside the bare device's and beside MPI's")]
 #[command(
-    after_help = "All but `compare` and `simulate` run as ranks: unisono run -n 2 unisono-bench latency"
+    after_help = "All but `compare`, `simulate` and `manual` run as ranks: unisono run -n 2 unisono-bench latency"
 )]
 struct Cli {
     #[command(subcommand)]
@@ -66,6 +66,8 @@ enum Command {
     Simulate(scaling::Options),
     /// The same work on Unisono and on each MPI found
     Compare(compare::Options),
+    /// Write the man pages, and completions for bash, fish and zsh
+    Manual(unisono_manual::Options),
     /// Raw samples, for `compare`
     #[command(hide = true)]
     Samples { interface: Interface, tasks: Vec<Task> },
@@ -97,12 +99,14 @@ impl Options {
     }
 }
 
-/// `repeats` passes over the cases, after the one first message that a run can have.
+/// `repeats` passes over the cases, after the one first message that a run can have. Examples,
+/// which take long, run once.
 fn schedule(cases: &[Case], repeats: usize, is_networked: bool, ranks: u32) -> Vec<Task> {
-    let (first, rest): (Vec<Case>, Vec<Case>) =
-        cases.iter().partition(|case| case.work == Work::First);
-    let passes = std::iter::repeat_n(&rest, repeats).flatten();
-    first.iter().take(1).chain(passes).map(|case| case.task(is_networked, ranks)).collect()
+    let first = cases.iter().find(|case| case.work == Work::First);
+    let (examples, rest): (Vec<Case>, Vec<Case>) =
+        cases.iter().filter(|it| it.work != Work::First).partition(|it| it.work.is_example());
+    let passes = std::iter::repeat_n(&rest, repeats).flatten().chain(&examples);
+    first.into_iter().chain(passes).map(|case| case.task(is_networked, ranks)).collect()
 }
 
 /// Joins the job. Unless the work is a group's, ranks past the second have no part, and get `None`.
@@ -206,6 +210,7 @@ fn run(command: Command) -> Result<()> {
         Command::Mailboxes(options) => return mailboxes::show(options),
         Command::Simulate(options) => return scaling::show(options),
         Command::Compare(options) => return compare::compare(options),
+        Command::Manual(options) => return options.write(&Cli::command()),
         Command::Samples { interface, tasks } => {
             return print_samples(tasks, |endpoint| {
                 measure::measure(endpoint, *interface, tasks, drop)

@@ -49,6 +49,10 @@ pub enum Work {
     Unexpected,
     /// A whole job that trades one message, from the command to its exit
     Startup,
+    /// The whole halo-exchange example, on a plate of SIZE by SIZE cells
+    Halo,
+    /// The whole request-reply example
+    Service,
     /// A put into a segment or window, and a flush. This and the next two are whole round trips
     Put,
     /// A get from one
@@ -126,6 +130,10 @@ impl Work {
             || (Self::Wildcard..=Self::Mail).contains(&self)
     }
 
+    pub fn is_example(self) -> bool {
+        matches!(self, Self::Halo | Self::Service)
+    }
+
     pub fn is_stream(self) -> bool {
         (Self::Stream..=Self::Flood).contains(&self)
     }
@@ -144,6 +152,7 @@ impl Work {
             Self::Matching => Some("posted"),
             Self::Unexpected => Some("queued"),
             Self::Threads => Some("threads"),
+            Self::Halo => Some("cells wide"),
             _ => None,
         }
     }
@@ -238,6 +247,10 @@ impl Case {
         let by_size = |most: usize| (bytes / self.size.max(1)).clamp(3, most);
         let count = match self.work {
             Work::First | Work::Startup => 1,
+            // Long enough that the messages outweigh a peer's start.
+            Work::Halo if ranks == 2 && !is_networked => 400_000,
+            Work::Service if ranks == 2 && !is_networked => 2_000_000,
+            Work::Halo | Work::Service => 160_000 / ranks as usize,
             Work::Beside => 200,
             Work::Paced => 250,
             work if work.is_like_latency() => by_size(most),

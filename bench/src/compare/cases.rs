@@ -22,7 +22,8 @@ fn usual_sizes(work: Work, is_networked: bool) -> &'static [usize] {
         (Work::First | Work::Paced, _) => &[8],
         _ if (Work::Window..=Work::Exchange).contains(&work) => &[8],
         (Work::Beside, _) => &[16 * M],
-        (Work::Startup, _) => &[0],
+        (Work::Startup | Work::Service, _) => &[0],
+        (Work::Halo, _) => &[64],
         (Work::Column | Work::Strided, _) => &[K, 64 * K, M],
         (Work::Put | Work::Get, _) => &[8, K, 64 * K, M, 16 * M],
         (Work::Locked | Work::Puts | Work::FetchAdd, _) => &[8],
@@ -68,7 +69,8 @@ pub fn drawn(seed: u64, ranks: u32, is_networked: bool) -> Vec<Case> {
         let (short, long) = (sizes[random.usize(..3)], sizes[3 + random.usize(..fitting.max(1))]);
         let picked = match work {
             _ if work.is_groups() && !work.is_collective() => continue,
-            Work::Barrier => vec![0],
+            Work::Barrier | Work::Service => vec![0],
+            Work::Halo => vec![between(random, 40, 100)],
             _ if work.is_groups() => [short, long].map(|size| size.next_multiple_of(8)).into(),
             // Only Unisono and iceoryx2 hand buffers over.
             _ if ranks > 2 || work == Work::Handover => continue,

@@ -10,7 +10,9 @@ pub const UNISONO: &str = "Unisono";
 pub const ICEORYX2: &str = "iceoryx2";
 /// What the name of a contender that runs Python has in it.
 pub const MPI4PY: &str = "mpi4py";
-const SOURCES: [(&str, &str); 4] = [
+const SOURCES: [(&str, &str); 6] = [
+    ("halo.c", include_str!("../../../userlib/mpi/examples/halo.c")),
+    ("service.c", include_str!("../../../userlib/mpi/examples/service.c")),
     ("mpi.c", include_str!("mpi.c")),
     ("line.c", include_str!("line.c")),
     ("groups.c", include_str!("groups.c")),
@@ -56,6 +58,8 @@ pub struct Contender {
     pub launcher: Vec<String>,
     /// What that starts, up to its tasks.
     pub program: Vec<String>,
+    /// The folder that has the examples, if they are built.
+    pub examples: Option<PathBuf>,
     pub environment: Vec<(&'static str, String)>,
 }
 
@@ -100,8 +104,9 @@ pub fn find(stage: &Stage, mut skip: impl FnMut(&Path, anyhow::Error)) -> Result
     }
     let bench = std::env::current_exe()?;
     let own = |name, interface, how: &str| launched(stage, name, interface, &bench, how);
+    let examples = Some(bench.with_file_name("examples")).filter(|it| it.join("halo").is_file());
     let mut contenders = vec![
-        own(UNISONO, Interface::Rust, "samples rust")?,
+        Contender { examples, ..own(UNISONO, Interface::Rust, "samples rust")? },
         own("Unisono async", Interface::Async, "samples async")?,
     ];
     let peers = peers_directory().unwrap_or_default();
@@ -158,7 +163,7 @@ pub fn launched(
         stage.rsh.iter().flat_map(|rsh| words(&format!("--hosts {} --rsh {rsh}", stage.hosts()))),
     );
     let program = [vec![text(program)], words(arguments)].concat();
-    Ok(Contender { name: name.into(), interface, launcher: command, program, environment: vec![] })
+    Ok(Contender { name: name.into(), interface, launcher: command, program, examples: None, environment: vec![] })
 }
 
 pub fn output_of(command: &mut Command) -> Result<String> {
@@ -166,6 +171,18 @@ pub fn output_of(command: &mut Command) -> Result<String> {
         command.output().with_context(|| format!("running {}", command.get_program().display()))?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
+/// Compiles the C programs into a new folder of that name, and returns it.
+pub fn compile(stage: &Stage, name: &str, compiler: &Path, flags: &[String]) -> Result<PathBuf> {
+    let folder = stage.scratch.path().join(name);
+    std::fs::create_dir(&folder)?;
+    for program in ["mpi", "halo", "service"] {
+        let mut compile = Command::new(compiler);
+        compile.args(["-O3", "-pthread", &format!("../{program}.c"), "-o", program]).args(flags);
+        output_of(compile.current_dir(&folder))?;
+    }
+    Ok(folder)
 }
 
 /// The MPI whose commands are in `bin`, once for each of its ways to run.
@@ -179,20 +196,12 @@ fn mpi(stage: &Stage, bin: &Path, index: usize, is_ours: bool) -> Result<Vec<Con
     base.extend(
         YIELDING.iter().filter(|_| stage.shares_cores()).map(|&(name, value)| (name, value.into())),
     );
-    let (source, program) =
-        (stage.scratch.path().join("mpi.c"), stage.scratch.path().join(format!("mpi{index}")));
     // The packaged wrappers ask for compilers of their own.
-    let mut compile = if is_ours { Command::new("cc") } else { Command::new(bin.join("mpicc")) };
-    compile.args(["-O2", "-pthread"]).arg(&source).arg("-o").arg(&program);
-    if is_ours {
-        compile.args([
-            format!("-I{}", text(prefix.join("include"))),
-            format!("-L{lib}"),
-            format!("-Wl,-rpath,{lib}"),
-            "-lmpi".into(),
-        ]);
-    }
-    output_of(&mut compile)?;
+    let (compiler, flags) = match is_ours {
+        true => ("cc".into(), [format!("-I{}", text(prefix.join("include"))), format!("-L{lib}"), format!("-Wl,-rpath,{lib}"), "-lmpi".into()].into()),
+        false => (bin.join("mpicc"), Vec::new()),
+    };
+    let programs = compile(stage, &index.to_string(), &compiler, &flags)?;
 
     let about = output_of(Command::new(bin.join("mpirun")).arg("--version").envs(base.clone()))?;
     let is_version =
@@ -203,7 +212,8 @@ fn mpi(stage: &Stage, bin: &Path, index: usize, is_ours: bool) -> Result<Vec<Con
         interface: Interface::Mpi,
         launcher: [vec![text(bin.join("mpirun"))], words(&format!("-n {} {flags}", stage.ranks))]
             .concat(),
-        program: [vec![text(&program)], words(&stage.cpu_list())].concat(),
+        program: [vec![text(programs.join("mpi"))], words(&stage.cpu_list())].concat(),
+        examples: Some(programs.clone()),
         environment: [base.clone(), environment].concat(),
     };
     let hydra_hosts = stage

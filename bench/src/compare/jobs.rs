@@ -1,6 +1,6 @@
 //! Running one contender's jobs, and reading their samples.
 
-use super::contenders::{Contender, ICEORYX2, YIELDING};
+use super::contenders::{Contender, ICEORYX2, YIELDING, text};
 use crate::summary::Entry;
 use crate::task::{Interface, Sample, Task, Work};
 use anyhow::{Context, Result, bail, ensure};
@@ -8,6 +8,28 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 const RUN_TIMEOUT_S: &str = "300";
+/// Runs a peer's rank on the first or the second CPU given, as the C program does by itself.
+const PIN: &str = r#"cpu=$1; [ $((${OMPI_COMM_WORLD_RANK:-$PMI_RANK} % 2)) = 0 ] || cpu=$2
+shift 2; exec taskset -c "$cpu" "$@""#;
+
+/// What the launcher starts for `tasks`, which are one example or no examples.
+fn program(contender: &Contender, tasks: &[&Task]) -> Result<Vec<String>> {
+    let Task { case, count } = tasks[0];
+    let Some(folder) = contender.examples.as_ref().filter(|_| case.work.is_example()) else {
+        let tasks = tasks.iter().map(ToString::to_string);
+        return Ok(contender.program.iter().cloned().chain(tasks).collect());
+    };
+    let mut words = Vec::new();
+    if !contender.is_ours() {
+        std::fs::write(folder.join("pin"), PIN)?;
+        words.extend(["sh".into(), text(folder.join("pin"))]);
+        words.extend_from_slice(&contender.program[1..]);
+    }
+    words.push(text(folder.join(case.work.to_string())));
+    words.extend((case.work == Work::Halo).then(|| case.size.to_string()));
+    words.push(count.to_string());
+    Ok(words)
+}
 
 /// Packets through the test host's interface so far.
 fn packets_on_link() -> Result<usize> {
@@ -28,8 +50,7 @@ fn launch(contender: &Contender, tasks: &[&Task]) -> Result<Vec<u8>> {
     let output = Command::new("timeout")
         .args(["--foreground", "--kill-after=5", RUN_TIMEOUT_S])
         .args(&contender.launcher)
-        .args(&contender.program)
-        .args(tasks.iter().map(ToString::to_string))
+        .args(program(contender, tasks)?)
         .envs(contender.environment.clone())
         .envs(YIELDING.into_iter().filter(|_| tasks[0].case.work == Work::Threads))
         .stdin(Stdio::null())
@@ -59,11 +80,12 @@ fn job_of(work: Work) -> u8 {
 pub fn run(contender: &Contender, tasks: &[Task], is_networked: bool) -> Result<Vec<Entry>> {
     let does = |work| match contender.name.as_str() {
         ICEORYX2 => work == Work::Handover,
+        _ if Work::is_example(work) => contender.examples.is_some(),
         _ => contender.interface.does(work),
     };
     let tasks = tasks.iter().filter(|task| does(task.case.work));
     let (wholes, mut tasks): (Vec<_>, Vec<_>) =
-        tasks.partition(|task| task.case.work == Work::Startup);
+        tasks.partition(|task| task.case.work == Work::Startup || task.case.work.is_example());
     let time_whole = |task: &Task| {
         // The queue of the job before stays busy for a while.
         std::thread::sleep(Duration::from_millis(100));

@@ -180,6 +180,10 @@ impl Contest {
     /// Gives each contender `rounds` turns. A peer that fails is left out from then on.
     fn play(&mut self, cases: &[Case], repeats: usize, rounds: usize) -> Result<()> {
         let is_networked = self.stage.rsh.is_some();
+        let has_examples = self.contenders[0].examples.is_some();
+        if !has_examples && cases.iter().any(|case| case.work.is_example()) {
+            eprintln!("the Rust examples are left out: `cargo build --examples` builds them");
+        }
         let tasks = crate::schedule(cases, repeats, is_networked, self.stage.ranks);
         let progress = report::Progress::new(rounds * self.contenders.len());
         for round in 1..=rounds {

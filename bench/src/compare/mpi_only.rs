@@ -1,6 +1,6 @@
 //! Unisono's own `libmpi_abi` as a contender, and any MPI through mpi4py.
 
-use super::contenders::{Contender, MPI4PY, Stage, UNISONO, launched, output_of, text};
+use super::contenders::{Contender, MPI4PY, Stage, UNISONO, compile, launched, output_of, text};
 use crate::task::Interface;
 use anyhow::{Context, Result};
 use std::path::Path;
@@ -23,14 +23,12 @@ pub fn on_unisono(stage: &Stage, peers: &Path) -> Result<Vec<Contender>> {
     for (name, source) in HEADERS {
         std::fs::write(scratch.join(name), source)?;
     }
-    let mut compile = Command::new("cc");
-    compile.args(["-O2", "-pthread", "-I.", "mpi.c", "-o", "on-unisono", "-lmpi_abi"]);
-    output_of(compile.arg("-L").arg(&lib).current_dir(scratch))?;
-    let program = scratch.join("on-unisono");
-    let mut c = launched(stage, UNISONO, Interface::Mpi, &program, &stage.cpu_list())?;
+    let flags = ["-I..".into(), format!("-L{}", text(&lib)), "-lmpi_abi".into()];
+    let programs = compile(stage, "unisono", Path::new("cc"), &flags)?;
+    let mut c = launched(stage, UNISONO, Interface::Mpi, &programs.join("mpi"), &stage.cpu_list())?;
     c.launcher.extend(["-x".into(), format!("LD_LIBRARY_PATH={}", text(&lib))]);
     let python = through_python(&c, stage, &peers.join("mpi4py/abi"), &lib)?;
-    c.name += " MPI";
+    (c.name, c.examples) = (c.name + " MPI", Some(programs));
     Ok([c].into_iter().chain(python).collect())
 }
 
@@ -64,5 +62,5 @@ pub fn through_python(
     ];
     program.extend_from_slice(&c.program[1..]);
     let name = format!("{} {MPI4PY}", c.name);
-    Ok(Some(Contender { name, interface: Interface::Mpi4py, program, ..c.clone() }))
+    Ok(Some(Contender { name, interface: Interface::Mpi4py, program, examples: None, ..c.clone() }))
 }

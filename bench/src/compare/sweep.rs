@@ -22,7 +22,7 @@ pub fn sweep(options: &Options) -> Result<()> {
         if !options.driver.iter().any(is_wanted)
             || ranks > 2
                 && !options.work.is_empty()
-                && !options.work.iter().any(|it| it.is_groups())
+                && !options.work.iter().any(|it| it.is_groups() || it.is_example())
         {
             continue;
         }

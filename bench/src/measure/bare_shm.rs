@@ -1,11 +1,14 @@
 //! The floor on one host: a payload written in shared memory, a flag, and the payload read in place.
+//!
+//! It uses the caches as well as the library does. A reply goes where its request lay, and a stream
+//! is scrubbed and trailed on the processors that gain by that.
 
 use super::work::{Pair, read, write};
 use anyhow::Result;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use unisono::{Endpoint, Rank, Tag};
-use unisono_drivers::memory::{Mapping, Memory};
+use unisono_drivers::memory::{Mapping, Memory, scrub, should_scrub};
 use unisono_drivers::now;
 
 const TAG: Tag = Tag(2);
@@ -14,6 +17,8 @@ const INLINE_BYTES: usize = 56;
 const CELLS_AT: usize = 4096;
 const DATA_AT: usize = CELLS_AT + CELLS * 64;
 const LEAST_DATA: usize = 512 << 10;
+const SCRUBBED_PIECE: usize = 32 << 10;
+const ABSENCE_NS: u64 = 16_000;
 const PROBE_ROUND_TRIPS: usize = 1000;
 
 /// Memory that ranks 0 and 1 both map: a half for each to write.
@@ -25,6 +30,8 @@ pub struct Board {
     received: u32,
     /// The other side's count of messages received, when last read.
     seen: u32,
+    is_streaming: bool,
+    scrubs: bool,
 }
 
 impl Board {
@@ -73,6 +80,8 @@ impl Board {
             sent: 0,
             received: 0,
             seen: 0,
+            is_streaming: false,
+            scrubs: should_scrub(),
         }))
     }
 
@@ -82,11 +91,11 @@ impl Board {
             let start = now();
             for _ in 0..PROBE_ROUND_TRIPS / 5 {
                 if self.side == 1 {
-                    self.pop(0, |_| ());
+                    let _ = self.pop(0, 0);
                 }
                 self.push(0, |_| ());
                 if self.side == 0 {
-                    self.pop(0, |_| ());
+                    let _ = self.pop(0, 0);
                 }
             }
             now() - start
@@ -110,8 +119,10 @@ impl Board {
             cell,
             if size <= INLINE_BYTES {
                 cell + 8
+            } else if self.is_streaming {
+                DATA_AT + slot * size.next_multiple_of(64)
             } else {
-                side * self.half + DATA_AT + slot * size.next_multiple_of(64)
+                DATA_AT
             },
         )
     }
@@ -129,23 +140,43 @@ impl Board {
         self.sent = self.sent.wrapping_add(1);
         // Pairs with the load in `pop`.
         self.memory.word(cell).store(self.sent, Release);
-        if (INLINE_BYTES + 1..=4096).contains(&size) {
+        if self.is_streaming && (INLINE_BYTES + 1..=4096).contains(&size) {
             let (_, next) = self.place(self.side, self.sent, size);
             (next..next + size).step_by(64).for_each(|line| self.memory.claim(line));
         }
     }
 
     #[inline(always)]
-    fn pop<R>(&mut self, size: usize, read: impl FnOnce(&[u8]) -> R) -> R {
+    fn pop(&mut self, size: usize, round: usize) -> Result<()> {
         let (cell, payload) = self.place(1 - self.side, self.received, size);
         self.received = self.received.wrapping_add(1);
-        while self.memory.word(cell).load(Acquire) != self.received {
+        let has_come = || self.memory.word(cell).load(Acquire) == self.received;
+        let trails = self.is_streaming && self.scrubs;
+        if trails && size <= 4096 && !has_come() {
+            let until = now() + ABSENCE_NS;
+            while now() < until {}
+        }
+        while !has_come() {
             std::hint::spin_loop();
         }
-        // SAFETY: as in `push`; the other side waits for the store below before it writes here.
-        let result = unsafe { self.memory.read(payload, size, read) };
+        if size > INLINE_BYTES && !self.is_streaming {
+            self.memory.claim_short(payload, size);
+        }
+        for at in (payload..payload + size).step_by(SCRUBBED_PIECE) {
+            let len = SCRUBBED_PIECE.min(payload + size - at);
+            // SAFETY: as in `push`; the other side waits for the store below before it writes here.
+            unsafe {
+                self.memory.read(at, len, |piece| read(piece, round))?;
+                if trails || self.scrubs && size > SCRUBBED_PIECE {
+                    scrub(self.memory.base().add(at), len);
+                }
+            }
+        }
+        if trails {
+            self.memory.word(cell + 4).store(0, Relaxed);
+        }
         self.memory.word(self.side * self.half).store(self.received, Release);
-        result
+        Ok(())
     }
 }
 
@@ -162,6 +193,16 @@ impl Pair for Board {
 
     #[inline(always)]
     fn recv(&mut self, size: usize, round: usize) -> Result<()> {
-        self.pop(size, |payload| read(payload, round))
+        self.pop(size, round)
+    }
+
+    fn stream(&mut self, size: usize, count: usize) -> Result<()> {
+        self.is_streaming = true;
+        let result = match self.is_first() {
+            true => (0..count).try_for_each(|round| self.send(size, round)),
+            false => (0..count).try_for_each(|round| self.recv(size, round)),
+        };
+        self.is_streaming = false;
+        result
     }
 }

@@ -88,6 +88,12 @@ impl Task {
         }
     }
 
+    /// What an operation that is done has come to.
+    #[inline(always)]
+    pub fn result(&mut self) -> crate::Result<()> {
+        self.error.take().map_or(Ok(()), |error| Err(*error))
+    }
+
     /// The first error stands. The operation still goes on, as the others depend on it.
     #[cold]
     pub fn fail(&mut self, error: Error) {

@@ -12,6 +12,8 @@ use unisono_drivers::Flush;
 use unisono_drivers::lanes::Lanes;
 use unisono_uapi::group::Verb;
 
+const BRIEF_SPINS: u32 = 32;
+
 /// A group operation in flight.
 ///
 /// If it is dropped, the operation still takes place, and the output is left as it was.
@@ -54,6 +56,51 @@ impl Visit<'_> {
     }
 }
 
+/// How long an operation that has just started waits on the caller's stack.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Lingering {
+    /// About as long as a trip through an executor and the queue would cost, and never by yielding.
+    Briefly,
+    Fully,
+}
+
+impl Endpoint {
+    /// Starts an operation. Returns `None` if it is done already.
+    ///
+    /// # Safety
+    /// All that it refers to must stay valid, and its output unused, until it is done.
+    #[inline(always)]
+    pub(super) unsafe fn run_quickly(&self, task: &mut Task, how: Lingering) -> Option<TaskId> {
+        macro_rules! by_verb {
+            ($($verb:ident)*) => {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    match task.work.verb {
+                        $(Verb::$verb => self.run_as::<{ Verb::$verb as u8 }>(task, how),)*
+                        _ => self.run_as::<{ Verb::Invalid as u8 }>(task, how),
+                    }
+                }
+            };
+        }
+        by_verb!(Barrier Broadcast Gather Scatter Allgather AllToAll GatherVarying ScatterVarying
+            AllgatherVarying AllToAllVarying Reduce Allreduce ReduceScatter Scan ExclusiveScan)
+    }
+
+    /// There is one for each verb, which then decides nothing at run time.
+    #[inline(never)]
+    unsafe fn run_as<const VERB: u8>(&self, task: &mut Task, how: Lingering) -> Option<TaskId> {
+        let mut visit = self.visit();
+        let ((engine, habits), mut tries) = (visit.with_habits(), 0);
+        task.work.verb = const { Verb::ALL[VERB as usize] };
+        let linger = |is_for_neighbour: &dyn Fn() -> bool| match how {
+            Lingering::Briefly if tries >= BRIEF_SPINS || habits.is_core_shared() => false,
+            _ => habits.linger(&mut tries, is_for_neighbour),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { engine.run_quickly(task, linger) }
+    }
+}
+
 impl<'e> Group<'e> {
     /// Runs `call`, and returns when this member's buffers are done with.
     ///
@@ -62,30 +109,10 @@ impl<'e> Group<'e> {
     pub fn run(&self, call: Call<'_>) -> Result<()> {
         // SAFETY: the operation is done before this returns.
         let task = &mut Task::new(unsafe { call.0.unbound() }, self.circle);
-        macro_rules! by_verb {
-            ($($verb:ident)*) => {
-                match task.work.verb {
-                    $(Verb::$verb => self.run_as::<{ Verb::$verb as u8 }>(task),)*
-                    _ => self.run_as::<{ Verb::Invalid as u8 }>(task),
-                }
-            };
-        }
-        by_verb!(Barrier Broadcast Gather Scatter Allgather AllToAll GatherVarying ScatterVarying
-            AllgatherVarying AllToAllVarying Reduce Allreduce ReduceScatter Scan ExclusiveScan)
-    }
-
-    /// Compiled for each verb, which leaves a short operation little but its stores and loads.
-    #[inline(never)]
-    fn run_as<const VERB: u8>(&self, task: &mut Task) -> Result<()> {
-        let mut visit = self.endpoint.visit();
-        let ((engine, habits), mut tries) = (visit.with_habits(), 0);
-        task.work.verb = const { Verb::ALL[VERB as usize] };
-        // SAFETY: the operation is done before this returns.
-        match unsafe {
-            engine.run_quickly(task, |is_for_neighbour| habits.linger(&mut tries, is_for_neighbour))
-        } {
-            None => task.error.take().map_or(Ok(()), |error| Err(*error)),
-            Some(id) => visit.complete_task(id),
+        // SAFETY: as above.
+        match unsafe { self.endpoint.run_quickly(task, Lingering::Fully) } {
+            None => task.result(),
+            Some(id) => self.endpoint.visit().complete_task(id),
         }
     }
 
@@ -103,7 +130,9 @@ impl<'e> Group<'e> {
     where
         'e: 'a,
     {
-        let (id, staged) = Staged::launch(self.endpoint, self.circle, self.rank.0, call);
+        let (work, staged) = Staged::new(self.endpoint, self.rank.0, call);
+        // SAFETY: the stage lives until the operation is done, and the work refers to nothing else.
+        let id = unsafe { self.endpoint.visit().start_task(self.circle, work) };
         Pending { endpoint: self.endpoint, id, staged: Some(staged), buffers: PhantomData }
     }
 

@@ -1,10 +1,11 @@
 //! Group operations as futures, and groups for many threads.
 
+use super::pending::Lingering;
 use super::stage::Staged;
 use super::{Call, Group};
 use crate::Endpoint;
-use crate::Result;
-use crate::collective::{CircleId, TaskId};
+use crate::{Error, Result};
+use crate::collective::{CircleId, Task, TaskId};
 use crate::future::until::Place;
 use crate::future::{Handle, Reach, SharedEndpoint, block_on};
 use crate::protocol::Interest;
@@ -23,17 +24,30 @@ use unisono_uapi::Rank;
 #[must_use = "the output is written when the future ends"]
 pub struct Running<'a, H: Handle> {
     handle: H,
-    id: TaskId,
+    course: Course,
     /// `None` once it has ended.
     staged: Option<Staged>,
     place: Place,
     buffers: PhantomData<&'a mut [u8]>,
 }
 
+#[derive(Debug)]
+enum Course {
+    Queued(TaskId),
+    /// It ended as it started, with this error if any.
+    Ended(Option<Box<Error>>),
+}
+
 impl<H: Handle> Running<'_, H> {
     fn start(handle: H, circle: CircleId, own: Rank, call: Call<'_>) -> Self {
-        let (id, staged) = handle.reach(|endpoint| Staged::launch(endpoint, circle, own.0, call));
-        Self { handle, id, staged: Some(staged), place: Place::default(), buffers: PhantomData }
+        let (course, staged) = handle.reach(#[inline(always)] |endpoint| {
+            let (work, staged) = Staged::new(endpoint, own.0, call);
+            let task = &mut Task::new(work, circle);
+            // SAFETY: the stage lives until the operation is done, and the work refers to nothing else.
+            let queued = unsafe { endpoint.run_quickly(task, Lingering::Briefly) };
+            (queued.map_or_else(|| Course::Ended(task.error.take()), Course::Queued), staged)
+        });
+        Self { handle, course, staged: Some(staged), place: Place::default(), buffers: PhantomData }
     }
 }
 
@@ -43,12 +57,17 @@ impl<H: Handle> Future for Running<'_, H> {
     type Output = Result<()>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        let Running { handle, id, staged, place, .. } = self.get_mut();
+        let Running { handle, course, staged, place, .. } = self.get_mut();
         assert!(staged.is_some(), "the group operation has ended already");
-        let goal = Goal { interest: Interest::Task(*id), deadline: None };
-        ready!(place.poll(handle, &goal, context, &mut |engine, _| engine.attempt_task(*id)));
+        if let Course::Queued(id) = *course {
+            let goal = Goal { interest: Interest::Task(id), deadline: None };
+            ready!(place.poll(handle, &goal, context, &mut |engine, _| engine.attempt_task(id)));
+        }
         Poll::Ready(handle.reach(|endpoint| {
-            let result = endpoint.visit().groups().collect(*id);
+            let result = match course {
+                Course::Queued(id) => endpoint.visit().groups().collect(*id),
+                Course::Ended(error) => error.take().map_or(Ok(()), |error| Err(*error)),
+            };
             if let Some(staged) = staged.take() {
                 // SAFETY: the operation is done, and the call's borrows still hold.
                 unsafe { staged.deliver(endpoint, &result) };
@@ -61,12 +80,14 @@ impl<H: Handle> Future for Running<'_, H> {
 impl<H: Handle> Drop for Running<'_, H> {
     fn drop(&mut self) {
         self.place.vacate(&self.handle);
-        if let Some(staged) = self.staged.take() {
-            let id = self.id;
-            self.handle.tidy(move |visit| {
+        match (self.staged.take(), &self.course) {
+            (Some(staged), &Course::Queued(id)) => self.handle.tidy(move |visit| {
                 visit.groups().give_up(id);
                 staged.orphan(visit, id)
-            });
+            }),
+            // SAFETY: the operation is done.
+            (Some(staged), Course::Ended(_)) => unsafe { staged.discard() },
+            (None, _) => {}
         }
     }
 }

@@ -1,7 +1,7 @@
 //! An operation's own copies of its buffers, so that it can outlive the caller's.
 
 use super::Call;
-use crate::collective::{CircleId, Pile, TaskId, Work};
+use crate::collective::{Pile, TaskId, Work};
 use crate::protocol::Region;
 use crate::station::Visit;
 use crate::{Endpoint, Result};
@@ -50,14 +50,9 @@ fn fills_output(work: &Work<'_>, own: u32) -> bool {
 }
 
 impl Staged {
-    /// Starts `call` of member `own` on copies of its buffers.
-    #[inline]
-    pub fn launch(
-        endpoint: &Endpoint,
-        circle: CircleId,
-        own: u32,
-        call: Call<'_>,
-    ) -> (TaskId, Self) {
+    /// The work of member `own`'s `call`, on copies of its buffers. It refers to nothing else.
+    #[inline(always)]
+    pub fn new(endpoint: &Endpoint, own: u32, call: Call<'_>) -> (Work<'static>, Self) {
         let mut work = call.0.into_owned();
         let stage = Box::into_raw(endpoint.spare_stage.take().unwrap_or_default());
         let began_blank = fills_output(&work, own);
@@ -73,8 +68,8 @@ impl Staged {
             }
             copy
         };
-        // SAFETY: the stage lives until the operation is done, and the work refers to nothing else.
-        let id = unsafe {
+        // SAFETY: the stage has just come from its box.
+        unsafe {
             work.output = copy_of(work.output, &mut (*stage).output, began_blank);
             work.input = match work.is_in_place {
                 true => work.output,
@@ -83,9 +78,8 @@ impl Staged {
             if !work.pile.is_null() {
                 work.pile = &raw mut (*stage).concatenation;
             }
-            endpoint.visit().start_task(circle, work)
-        };
-        (id, staged)
+        }
+        (work, staged)
     }
 
     /// Writes the output of an operation that has come to `result`.
@@ -106,6 +100,12 @@ impl Staged {
         if stage.input.capacity() + stage.output.capacity() <= SPARE_BYTES_KEPT {
             endpoint.spare_stage.replace(Some(stage));
         }
+    }
+
+    /// # Safety
+    /// The operation must be done.
+    pub unsafe fn discard(self) {
+        drop(Orphan(self.stage));
     }
 
     /// Leaves the stage to the operation, which nobody will collect.

@@ -65,7 +65,7 @@ impl<T: Copy> List<T> {
         (previous != NONE).then_some(previous)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, key: Key, value: T) -> Slot {
         let node = Node { key, value, previous: self.last, next: NONE };
         let slot = match self.nodes.get_mut(self.free as usize) {
@@ -89,7 +89,7 @@ impl<T: Copy> List<T> {
         self.nodes[slot as usize].value = value;
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, slot: Slot) -> (Key, T) {
         let Node { key, value, previous, next } = self[slot];
         match self.nodes.get_mut(previous as usize) {

@@ -35,7 +35,7 @@ impl Posted {
     }
 
     /// Posts the receive called `id`.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, id: u32) -> Slot {
         self.posts += 1;
         self.list.push(pattern.key, Receive { id, shape: pattern.shape, order: self.posts })
@@ -48,8 +48,14 @@ impl Posted {
     }
 
     /// The oldest receive that accepts `key`.
-    #[inline]
+    #[inline(always)]
     pub fn find(&mut self, key: Key) -> Option<Slot> {
+        let first = self.list.after(NONE)?;
+        if self.pattern(first).accepts(key) { Some(first) } else { self.search(key) }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, key: Key) -> Option<Slot> {
         let key_of = |slot| self.list[slot].key;
         if self.last_indexed != NONE {
             let first_of =
@@ -74,22 +80,32 @@ impl Posted {
     }
 
     /// Removes a receive, and returns its id.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, slot: Slot) -> u32 {
         if self.last_indexed != NONE {
-            let node = &self.list[slot];
-            let index = &mut self.indexes[node.value.shape.index()];
-            if index.contains(slot) {
-                index.unlink(slot, node.key);
-            }
-            if self.last_indexed == slot {
-                self.last_indexed = node.previous;
-            }
+            self.unindex(slot);
         }
         let (_, receive) = self.list.remove(slot);
         if self.list.is_empty_and_oversized() {
-            *self = Self::default();
+            self.free_memory();
         }
         receive.id
+    }
+
+    #[inline(never)]
+    fn unindex(&mut self, slot: Slot) {
+        let node = &self.list[slot];
+        let index = &mut self.indexes[node.value.shape.index()];
+        if index.contains(slot) {
+            index.unlink(slot, node.key);
+        }
+        if self.last_indexed == slot {
+            self.last_indexed = node.previous;
+        }
+    }
+
+    #[cold]
+    fn free_memory(&mut self) {
+        *self = Self::default();
     }
 }

@@ -138,8 +138,10 @@ impl Core {
             "it interleaved two eager messages",
         )?;
         match kind {
-            Kind::Short => split(frame)
-                .and_then(|(envelope, payload)| self.accept_short(key_of(rank, envelope), payload)),
+            Kind::Short => {
+                let (envelope, payload) = split(frame)?;
+                self.accept_short(key_of(rank, envelope), payload)
+            }
             Kind::More => split::<Chunk>(frame)
                 .and_then(|(chunk, piece)| self.on_piece(rank, chunk.offset.get(), piece)),
             Kind::Segment => self.on_segment_frame(rank, frame),
@@ -158,7 +160,7 @@ impl Core {
         // SAFETY: the receive has just matched this payload.
         unsafe { self.op(id).store(0, payload) };
         self.return_credit(key.peer, credit_for(len));
-        self.finish(id, Outcome::Success);
+        self.finish_receive(id);
         Ok(())
     }
 

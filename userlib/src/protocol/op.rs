@@ -239,7 +239,17 @@ impl Core {
         &mut self.ops[id as usize]
     }
 
-    #[inline]
+    /// Like [`finish`](Self::finish), with the commonest case in line.
+    #[inline(always)]
+    pub(super) fn finish_receive(&mut self, id: OpId) {
+        let op = &mut self.ops[id as usize];
+        if op.is_lent | op.is_orphan | op.is_watched {
+            return self.finish(id, Outcome::Success);
+        }
+        op.state = State::Done(Outcome::Success);
+        self.finished += 1;
+    }
+
     pub(super) fn finish(&mut self, id: OpId, outcome: Outcome) {
         let op = &mut self.ops[id as usize];
         if op.is_lent {

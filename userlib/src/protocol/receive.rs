@@ -47,21 +47,10 @@ impl<T: Transport> Engine<T> {
         let Some((rank, frame)) = self.transport.poll(from, core) else {
             return Caught::Nothing(self.pump(Flush::All));
         };
-        if let Ok((envelope, payload)) = Envelope::read_from_prefix(frame) {
-            let (key, peer) = (key_of(rank, envelope), &core.peers[rank.index()]);
-            if envelope.lead == Lead::new(Kind::Short, peer.next_in)
-                && peer.is_orderly
-                && pattern.accepts(key)
-                && region.holds(payload.len())
-                && (core.posted.is_empty() || !core.is_posted_for(key))
-            {
-                let peer = &mut core.peers[rank.index()];
-                peer.next_in = peer.next_in.wrapping_add(1);
-                core.return_credit(rank, credit_for(payload.len()));
-                let result = read(key.status(payload.len()), payload);
-                self.pump_briefly();
-                return Caught::Read(result);
-            }
+        if let Some((status, payload)) = core.catch_short(rank, frame, pattern, region) {
+            let result = read(status, payload);
+            self.pump_briefly();
+            return Caught::Read(result);
         }
         let begun = core.take_for_waiter(rank, frame, pattern, region);
         self.pump(Flush::All);
@@ -69,6 +58,27 @@ impl<T: Transport> Engine<T> {
             Some(id) => Caught::Begun(id),
             None => self.core.find(pattern).map_or(Caught::Nothing(true), Caught::Queued),
         }
+    }
+
+    /// Receives a short message from this host with no operation, if it is the very next frame
+    /// and nothing is queued. The source must have been checked.
+    ///
+    /// # Safety
+    /// `region` must be valid for writes.
+    #[inline(always)]
+    pub unsafe fn try_receive_short(&mut self, pattern: Pattern, region: Region) -> Option<Status> {
+        let core = &mut self.core;
+        let source = pattern.source().filter(|_| core.posted.is_empty() && core.unexpected.is_empty());
+        let source = source.filter(|&source| self.transport.shares_memory(source))?;
+        let (rank, frame) = self.transport.poll(Some(source), core)?;
+        let Some((status, payload)) = core.catch_short(rank, frame, pattern, region) else {
+            core.frame(rank, frame);
+            return None;
+        };
+        // SAFETY: the caller's promise, and the region holds the payload.
+        unsafe { region.put(0, payload) };
+        self.pump_briefly();
+        Some(status)
     }
 
     /// Makes progress for the sake of one operation. Once no receive is posted, later frames stay
@@ -83,7 +93,7 @@ impl<T: Transport> Engine<T> {
     ///
     /// # Safety
     /// `region` must stay valid for writes, and unused by others, until the operation is done.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn start_receive(&mut self, pattern: Pattern, region: Region) -> OpId {
         let id = self.core.add_receive(region);
         // SAFETY: the caller's promise.
@@ -103,14 +113,18 @@ impl<T: Transport> Engine<T> {
                 core.op(id).state = State::Posted(core.posted.push(pattern, id));
                 core.fail_if_doomed(id, pattern);
             }
-            Some(slot) => {
-                let (key, waiting) = core.unexpected.get(slot);
-                if core.admits(id, key, waiting.len) {
-                    let message = core.claim(slot);
-                    core.deliver(id, message);
-                    self.pump(Flush::UnlessBurst);
-                }
-            }
+            Some(slot) => self.join(id, slot),
+        }
+    }
+
+    /// Gives a receive the queued message that it has matched, if it fits.
+    #[inline(never)]
+    fn join(&mut self, id: OpId, slot: Slot) {
+        let (key, waiting) = self.core.unexpected.get(slot);
+        if self.core.admits(id, key, waiting.len) {
+            let message = self.core.claim(slot);
+            self.core.deliver(id, message);
+            self.pump(Flush::UnlessBurst);
         }
     }
 
@@ -173,6 +187,31 @@ impl Core {
         id
     }
 
+    /// Receives `frame` where it lies, if it is a short message for a caller with this pattern.
+    #[inline(always)]
+    fn catch_short<'a>(
+        &mut self,
+        rank: Rank,
+        frame: &'a [u8],
+        pattern: Pattern,
+        region: Region,
+    ) -> Option<(Status, &'a [u8])> {
+        let (envelope, payload) = Envelope::read_from_prefix(frame).ok()?;
+        let (key, peer) = (key_of(rank, envelope), &self.peers[rank.index()]);
+        let is_caught = envelope.lead == Lead::new(Kind::Short, peer.next_in)
+            && peer.is_orderly
+            && pattern.accepts(key)
+            && region.holds(payload.len())
+            && (self.posted.is_empty() || !self.is_posted_for(key));
+        if !is_caught {
+            return None;
+        }
+        let peer = &mut self.peers[rank.index()];
+        peer.next_in = peer.next_in.wrapping_add(1);
+        self.return_credit(rank, credit_for(payload.len()));
+        Some((key.status(payload.len()), payload))
+    }
+
     #[inline(never)]
     fn is_posted_for(&mut self, key: Key) -> bool {
         self.posted.find(key).is_some()
@@ -205,7 +244,7 @@ impl Core {
     }
 
     /// Gives a receive its message's envelope. Fails it if the message does not fit.
-    #[inline]
+    #[inline(always)]
     fn admits(&mut self, id: OpId, key: Key, len: usize) -> bool {
         let op = self.op(id);
         (op.key, op.len) = (key, len);
@@ -217,7 +256,7 @@ impl Core {
     }
 
     /// Takes the oldest posted receive that accepts and holds a message.
-    #[inline]
+    #[inline(always)]
     pub(super) fn match_posted(&mut self, key: Key, len: usize) -> Option<OpId> {
         loop {
             let slot = self.posted.find(key)?;
