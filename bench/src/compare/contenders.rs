@@ -163,7 +163,14 @@ pub fn launched(
         stage.rsh.iter().flat_map(|rsh| words(&format!("--hosts {} --rsh {rsh}", stage.hosts()))),
     );
     let program = [vec![text(program)], words(arguments)].concat();
-    Ok(Contender { name: name.into(), interface, launcher: command, program, examples: None, environment: vec![] })
+    Ok(Contender {
+        name: name.into(),
+        interface,
+        launcher: command,
+        program,
+        examples: None,
+        environment: vec![],
+    })
 }
 
 pub fn output_of(command: &mut Command) -> Result<String> {
@@ -198,7 +205,16 @@ fn mpi(stage: &Stage, bin: &Path, index: usize, is_ours: bool) -> Result<Vec<Con
     );
     // The packaged wrappers ask for compilers of their own.
     let (compiler, flags) = match is_ours {
-        true => ("cc".into(), [format!("-I{}", text(prefix.join("include"))), format!("-L{lib}"), format!("-Wl,-rpath,{lib}"), "-lmpi".into()].into()),
+        true => (
+            "cc".into(),
+            [
+                format!("-I{}", text(prefix.join("include"))),
+                format!("-L{lib}"),
+                format!("-Wl,-rpath,{lib}"),
+                "-lmpi".into(),
+            ]
+            .into(),
+        ),
         false => (bin.join("mpicc"), Vec::new()),
     };
     let programs = compile(stage, &index.to_string(), &compiler, &flags)?;

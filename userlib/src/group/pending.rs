@@ -12,8 +12,6 @@ use unisono_drivers::Flush;
 use unisono_drivers::lanes::Lanes;
 use unisono_uapi::group::Verb;
 
-const BRIEF_SPINS: u32 = 32;
-
 /// A group operation in flight.
 ///
 /// If it is dropped, the operation still takes place, and the output is left as it was.
@@ -56,11 +54,14 @@ impl Visit<'_> {
     }
 }
 
-/// How long an operation that has just started waits on the caller's stack.
+const BRIEF_SPINS: u32 = 32;
+
+/// How long the caller waits for an operation that it has just started.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Lingering {
     /// About as long as a trip through an executor and the queue would cost, and never by yielding.
     Briefly,
+    /// Until it is done.
     Fully,
 }
 
@@ -86,18 +87,28 @@ impl Endpoint {
             AllgatherVarying AllToAllVarying Reduce Allreduce ReduceScatter Scan ExclusiveScan)
     }
 
-    /// There is one for each verb, which then decides nothing at run time.
+    /// Compiled for each verb, which leaves a short operation little but its stores and loads.
     #[inline(never)]
     unsafe fn run_as<const VERB: u8>(&self, task: &mut Task, how: Lingering) -> Option<TaskId> {
         let mut visit = self.visit();
         let ((engine, habits), mut tries) = (visit.with_habits(), 0);
         task.work.verb = const { Verb::ALL[VERB as usize] };
         let linger = |is_for_neighbour: &dyn Fn() -> bool| match how {
-            Lingering::Briefly if tries >= BRIEF_SPINS || habits.is_core_shared() => false,
-            _ => habits.linger(&mut tries, is_for_neighbour),
+            Lingering::Briefly if tries >= BRIEF_SPINS || is_for_neighbour() => false,
+            Lingering::Briefly => {
+                tries += 1;
+                std::hint::spin_loop();
+                true
+            }
+            Lingering::Fully => habits.linger(&mut tries, is_for_neighbour),
         };
         // SAFETY: the caller's promise.
-        unsafe { engine.run_quickly(task, linger) }
+        let id = unsafe { engine.run_quickly(task, linger) }?;
+        if how == Lingering::Briefly {
+            return Some(id);
+        }
+        task.error = visit.complete_task(id).err().map(Box::new);
+        None
     }
 }
 
@@ -110,10 +121,8 @@ impl<'e> Group<'e> {
         // SAFETY: the operation is done before this returns.
         let task = &mut Task::new(unsafe { call.0.unbound() }, self.circle);
         // SAFETY: as above.
-        match unsafe { self.endpoint.run_quickly(task, Lingering::Fully) } {
-            None => task.result(),
-            Some(id) => self.endpoint.visit().complete_task(id),
-        }
+        unsafe { self.endpoint.run_quickly(task, Lingering::Fully) };
+        task.result()
     }
 
     /// Like [`run`](Self::run), and fails with [`Error::TimedOut`] at `deadline`. This member has

@@ -4,12 +4,12 @@ use super::pending::Lingering;
 use super::stage::Staged;
 use super::{Call, Group};
 use crate::Endpoint;
-use crate::{Error, Result};
 use crate::collective::{CircleId, Task, TaskId};
 use crate::future::until::Place;
 use crate::future::{Handle, Reach, SharedEndpoint, block_on};
 use crate::protocol::Interest;
 use crate::station::Goal;
+use crate::{Error, Result};
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -40,13 +40,16 @@ enum Course {
 
 impl<H: Handle> Running<'_, H> {
     fn start(handle: H, circle: CircleId, own: Rank, call: Call<'_>) -> Self {
-        let (course, staged) = handle.reach(#[inline(always)] |endpoint| {
-            let (work, staged) = Staged::new(endpoint, own.0, call);
-            let task = &mut Task::new(work, circle);
-            // SAFETY: the stage lives until the operation is done, and the work refers to nothing else.
-            let queued = unsafe { endpoint.run_quickly(task, Lingering::Briefly) };
-            (queued.map_or_else(|| Course::Ended(task.error.take()), Course::Queued), staged)
-        });
+        let (course, staged) = handle.reach(
+            #[inline(always)]
+            |endpoint| {
+                let (work, staged) = Staged::new(endpoint, own.0, call);
+                let task = &mut Task::new(work, circle);
+                // SAFETY: the stage lives until the operation is done, and the work refers to nothing else.
+                let queued = unsafe { endpoint.run_quickly(task, Lingering::Briefly) };
+                (queued.map_or_else(|| Course::Ended(task.error.take()), Course::Queued), staged)
+            },
+        );
         Self { handle, course, staged: Some(staged), place: Place::default(), buffers: PhantomData }
     }
 }

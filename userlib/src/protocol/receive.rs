@@ -68,7 +68,8 @@ impl<T: Transport> Engine<T> {
     #[inline(always)]
     pub unsafe fn try_receive_short(&mut self, pattern: Pattern, region: Region) -> Option<Status> {
         let core = &mut self.core;
-        let source = pattern.source().filter(|_| core.posted.is_empty() && core.unexpected.is_empty());
+        let source =
+            pattern.source().filter(|_| core.posted.is_empty() && core.unexpected.is_empty());
         let source = source.filter(|&source| self.transport.shares_memory(source))?;
         let (rank, frame) = self.transport.poll(Some(source), core)?;
         let Some((status, payload)) = core.catch_short(rank, frame, pattern, region) else {
