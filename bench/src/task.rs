@@ -65,7 +65,7 @@ pub enum Work {
     Column,
     /// In MPI, half of a round trip of every other 256 bytes of a buffer
     Strided,
-    /// In MPI, `latency` under MPI_THREAD_MULTIPLE
+    /// `latency` on a shared endpoint, or under MPI_THREAD_MULTIPLE
     Locked,
     /// One message of 8-byte round trips that SIZE threads or tasks of each rank make at once
     Threads,
@@ -143,7 +143,7 @@ impl Work {
     }
 
     pub fn is_mpi_only(self) -> bool {
-        matches!(self, Self::Column | Self::Strided | Self::Locked)
+        matches!(self, Self::Column | Self::Strided)
     }
 
     /// What its SIZE counts, unless that is the bytes of a message.
@@ -173,7 +173,7 @@ impl Work {
 pub enum Interface {
     /// The crate's blocking calls and requests
     Rust,
-    /// Its futures, on tokio and a shared endpoint
+    /// Its futures, on tokio
     Async,
     /// MPI, from C
     Mpi,
@@ -189,7 +189,7 @@ impl Interface {
         is_everywhere
             || match self {
                 Self::Rust => !work.is_mpi_only(),
-                Self::Async => matches!(work, Mail | Threads | Incast),
+                Self::Async => matches!(work, Mail | Locked | Threads | Incast),
                 Self::Mpi => work != Handover && work < Deadline,
                 Self::Mpi4py => matches!(work, Window | Synchronous | Put | Get),
             }

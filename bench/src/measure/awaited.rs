@@ -1,11 +1,11 @@
-//! The work of a pair through futures, as a service would do it: on tokio, with a shared endpoint.
+//! The work of a pair through futures, on tokio.
 
 use super::library::{TAG, mailboxes};
 use super::work::{one_way_times, read, write};
 use crate::task::{Task, Work};
 use anyhow::{Result, bail, ensure};
 use unisono::mailbox::Bytes;
-use unisono::{Any, SharedEndpoint};
+use unisono::{Any, Endpoint, SharedEndpoint};
 use unisono_drivers::now;
 
 pub fn block_on<R>(work: impl Future<Output = Result<R>>) -> Result<R> {
@@ -66,8 +66,30 @@ async fn mean(count: usize, mut batch: impl AsyncFnMut(usize) -> Result<()>) -> 
     batch(count).await.map(|()| vec![(now() - start) as f32 / count as f32])
 }
 
-pub fn time(
+/// The work that needs a shared endpoint.
+pub fn time_shared(
     endpoint: &SharedEndpoint,
+    Task { case, count }: Task,
+    outgoing: &mut [u8],
+    incoming: &mut [u8],
+) -> Result<Vec<f32>> {
+    if case.work == Work::Threads {
+        return block_on(tasks(endpoint, case.size.max(1), count));
+    }
+    let other = 1 - endpoint.rank().0;
+    let send = async |round| {
+        write(&mut outgoing[..case.size], round);
+        Ok(endpoint.send_async(other, TAG, &outgoing[..case.size]).await?)
+    };
+    let recv = async |round| {
+        endpoint.recv_async(other, TAG, incoming).await?;
+        read(&incoming[..case.size], round)
+    };
+    block_on(round_trips(other == 1, count, send, recv))
+}
+
+pub fn time(
+    endpoint: &Endpoint,
     Task { case, count }: Task,
     outgoing: &mut [u8],
     incoming: &mut [u8],
@@ -75,7 +97,7 @@ pub fn time(
     let (outgoing, incoming) = (&mut outgoing[..case.size], &mut incoming[..case.size]);
     let other = 1 - endpoint.rank().0;
     if case.work == Work::Mail {
-        let (mut own, theirs) = endpoint.with(|plain| mailboxes(endpoint, plain))?;
+        let (mut own, theirs) = mailboxes(endpoint)?;
         let post = async |round| {
             write(outgoing, round);
             Ok(theirs.post_async(&Bytes(&*outgoing)).await?)
@@ -100,7 +122,6 @@ pub fn time(
     };
     match case.work {
         work if work.is_like_latency() => block_on(round_trips(other == 1, count, send, recv)),
-        Work::Threads => block_on(tasks(endpoint, case.size.max(1), count)),
         Work::Exchange => block_on(mean(count, async |count| {
             for round in 0..count {
                 tokio::try_join!(biased; send(round), recv(round))?;
@@ -111,7 +132,7 @@ pub fn time(
             for round in 0..count {
                 if other == 1 { send(round).await } else { recv(round).await }?;
             }
-            endpoint.with(super::meet)
+            super::meet(endpoint)
         })),
         work => bail!("{work} is not timed through futures"),
     }

@@ -10,7 +10,7 @@ use std::hint::black_box;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 use unisono::group::{Call, Metronome, Op, Pace, Pipeline, Speeches, packed};
-use unisono::{Any, Endpoint, Group, Rank, SharedEndpoint};
+use unisono::{Any, Endpoint, Group, Rank};
 use unisono_drivers::now;
 use zerocopy::IntoBytes;
 
@@ -18,17 +18,16 @@ const PAGE_DOUBLES: usize = 512;
 
 /// Takes a sample of each task, and tells `on_progress` how many are done.
 pub fn measure(
-    endpoint: &mut Endpoint,
+    endpoint: &Endpoint,
     interface: Interface,
     tasks: &[Task],
     mut on_progress: impl FnMut(usize),
 ) -> Result<Vec<Sample>> {
     let (rank, ranks) = (endpoint.rank(), endpoint.size());
     let mut board = if rank.0 < 2 { Board::share(endpoint, 0)? } else { None };
-    let mut line_ns = |endpoint: &Endpoint| {
-        endpoint.world().barrier().map(|()| board.as_mut().map_or(0.0, Board::line_ns))
-    };
-    line_ns(endpoint)?;
+    let mut line_ns =
+        || endpoint.world().barrier().map(|()| board.as_mut().map_or(0.0, Board::line_ns));
+    line_ns()?;
     let longest = tasks.iter().map(|task| task.case.size / 8 * ranks as usize).max().unwrap_or(0);
     let mut memory = [(); 2].map(|()| vec![1.0f64; longest + 2 * PAGE_DOUBLES]);
     let mut samples = Vec::new();
@@ -38,16 +37,16 @@ pub fn measure(
             let skip = it.as_ptr().align_offset(8 * PAGE_DOUBLES) + case.offset / 8;
             &mut it[skip..]
         });
-        let (before, len) = (line_ns(endpoint)?, case.size / 8);
+        let (before, len) = (line_ns()?, case.size / 8);
         let spans = packed(vec![len; ranks as usize]);
         let mut rounds = Rounds { rank, ranks, work: case.work, len, spans, input, output };
         let mut time = |count| match interface {
-            Interface::Async => endpoint.share(|it| block_on(rounds.time_futures(it, count))),
+            Interface::Async => block_on(rounds.time_futures(endpoint, count)),
             _ => rounds.time(&endpoint.world(), count),
         };
         time(count / 4 + 1)?;
         let times_ns = time(count)?;
-        let line_ns = [before, line_ns(endpoint)?];
+        let line_ns = [before, line_ns()?];
         samples.push(Sample { case, is_floor: false, line_ns, times_ns });
     }
     Ok(samples)
@@ -96,7 +95,7 @@ impl Rounds<'_> {
         Ok(vec![(now() - start) as f32 / count as f32])
     }
 
-    async fn time_futures(&mut self, endpoint: &SharedEndpoint, count: usize) -> Result<Vec<f32>> {
+    async fn time_futures(&mut self, endpoint: &Endpoint, count: usize) -> Result<Vec<f32>> {
         let group = endpoint.world();
         group.run_async(Call::barrier()).await?;
         let start = now();

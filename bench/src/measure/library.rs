@@ -5,7 +5,7 @@ use super::{awaited, queues, segments};
 use crate::task::{Case, Interface, Task, Work};
 use anyhow::Result;
 use unisono::mailbox::{Address, Bytes, Mailbox};
-use unisono::{Any, Endpoint, Handle, Rank, SharedEndpoint, Tag};
+use unisono::{Any, Endpoint, Rank, SharedEndpoint, Tag};
 
 pub const TAG: Tag = Tag(1);
 const BULK_TAG: Tag = Tag(2);
@@ -68,11 +68,32 @@ impl<const WORK: u8> Pair for Varied<'_, WORK> {
     }
 }
 
+/// Blocking calls on a shared endpoint, with the outgoing and the incoming buffer.
+struct Locking<'a>(&'a SharedEndpoint, &'a mut [u8], &'a mut [u8]);
+
+impl Pair for Locking<'_> {
+    fn is_first(&self) -> bool {
+        self.0.rank() == Rank(0)
+    }
+
+    #[inline(always)]
+    fn send(&mut self, size: usize, round: usize) -> Result<()> {
+        write(&mut self.1[..size], round);
+        Ok(self.0.send(1 - self.0.rank().0, TAG, &self.1[..size])?)
+    }
+
+    #[inline(always)]
+    fn recv(&mut self, size: usize, round: usize) -> Result<()> {
+        self.0.recv(1 - self.0.rank().0, TAG, &mut self.2[..size])?;
+        read(&self.2[..size], round)
+    }
+}
+
 /// A mailbox of this rank, and the address of the other's.
-pub fn mailboxes<H: Handle>(handle: H, endpoint: &Endpoint) -> Result<(Mailbox<H>, Address<H>)> {
-    let own = Mailbox::create(handle.clone(), &endpoint.rank().to_string())?;
+pub fn mailboxes(endpoint: &Endpoint) -> Result<(Mailbox<&Endpoint>, Address<&Endpoint>)> {
+    let own = Mailbox::create(endpoint, &endpoint.rank().to_string())?;
     super::meet(endpoint)?;
-    let theirs = Address::find(handle, &(1 - endpoint.rank().0).to_string())?;
+    let theirs = Address::find(endpoint, &(1 - endpoint.rank().0).to_string())?;
     super::meet(endpoint).map(|()| (own, theirs))
 }
 
@@ -269,10 +290,16 @@ impl Buffers {
         let Task { case: Case { work, size, offset }, count } = task;
         let other = Rank(1 - endpoint.rank().0);
         let [outgoing, incoming] = self.0.each_mut().map(|memory| memory.bytes(offset));
-        if interface == Interface::Async {
-            return endpoint.share(|shared| awaited::time(shared, task, outgoing, incoming));
-        } else if work == Work::Threads {
-            return endpoint.share(|shared| threads(shared, size.max(1), count));
+        match (interface, work) {
+            (Interface::Async, Work::Locked | Work::Threads) => {
+                return endpoint.share(|it| awaited::time_shared(it, task, outgoing, incoming));
+            }
+            (Interface::Async, _) => return awaited::time(endpoint, task, outgoing, incoming),
+            (_, Work::Threads) => return endpoint.share(|it| threads(it, size.max(1), count)),
+            (_, Work::Locked) => {
+                return endpoint.share(|it| work::time(&mut Locking(it, outgoing, incoming), task));
+            }
+            _ => {}
         }
         let endpoint = &*endpoint;
         let mut pair = Blocking { endpoint, other, outgoing, incoming };
@@ -282,7 +309,7 @@ impl Buffers {
             Work::Wildcard => work::time(&mut Varied::<{ Work::Wildcard as u8 }>(pair), task),
             Work::Synchronous => work::time(&mut Varied::<{ Work::Synchronous as u8 }>(pair), task),
             Work::Probe => work::time(&mut Varied::<{ Work::Probe as u8 }>(pair), task),
-            Work::Mail => work::time(&mut Posting(pair, mailboxes(endpoint, endpoint)?), task),
+            Work::Mail => work::time(&mut Posting(pair, mailboxes(endpoint)?), task),
             Work::Exchange => exchanges(pair, size, count),
             Work::Handover => work::time(&mut Handover(endpoint, other), task),
             Work::Beside => {

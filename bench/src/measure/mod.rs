@@ -71,7 +71,7 @@ pub fn measure(
         return meet(&endpoint).map(|()| Vec::new());
     }
     if tasks.iter().any(|task| task.case.work.is_groups()) {
-        return groups::measure(&mut endpoint, interface, tasks, on_progress);
+        return groups::measure(&endpoint, interface, tasks, on_progress);
     }
     let driver = endpoint.driver(Rank(1 - endpoint.rank().0))?;
     let is_networked = driver != Driver::Shm;

@@ -31,6 +31,7 @@ impl Guard<'_> {
         let mut visit = self.endpoint.visit();
         let mut left = std::mem::take(&mut visit.core.scratch);
         left.extend(visit.core.ops_of_scope(self.depth));
+        left.reverse();
         let (mut result, mut must_cancel, mut searched_at) = (Ok(()), is_cancelled, None);
         visit.wait(Patience::Forever, |engine: &mut Engine<Lanes>, look| {
             let core = &mut engine.core;

@@ -19,6 +19,7 @@ mod peer;
 mod receive;
 mod rejoin;
 mod report;
+mod scopes;
 pub(crate) mod segments;
 mod send;
 mod snapshot;
@@ -90,8 +91,8 @@ pub struct Core {
     orphans: HashMap<OpId, Box<dyn Send>>,
     /// The library buffers of hand-overs that could not leave at once.
     blocks: HashMap<OpId, Block>,
-    /// For each open scope, innermost last, its operations not yet collected.
-    scopes: Vec<usize>,
+    /// For each open scope, innermost last, its newest operation not yet collected.
+    scopes: Vec<OpId>,
     /// The messages that the program has matched, and not yet received.
     held_messages: usize,
     /// Peers found gone that the transport has yet to be told of.

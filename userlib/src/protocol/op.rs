@@ -10,6 +10,7 @@ use unisono_uapi::Rank;
 /// An operation's number, which is also its handle on the wire.
 pub type OpId = u32;
 
+pub(super) const NO_OP: OpId = OpId::MAX;
 /// A table that held more operations than this frees its memory when it empties.
 const MOST_KEPT: usize = 1 << 16;
 
@@ -193,6 +194,9 @@ pub struct Op {
     pub mode: Option<Mode>,
     /// The depth of its scope, or 0.
     pub scope: u32,
+    /// Its neighbours in the list of that scope's operations.
+    pub older: OpId,
+    pub newer: OpId,
     /// Nobody will collect it.
     pub is_orphan: bool,
     /// It is a fetch, or a future has waited for it.
@@ -216,6 +220,8 @@ impl Op {
             moved: 0,
             mode,
             scope: 0,
+            older: NO_OP,
+            newer: NO_OP,
             is_orphan: false,
             is_watched: false,
             is_handover: false,
@@ -278,11 +284,10 @@ impl Core {
 
     #[inline(always)]
     pub(super) fn release(&mut self, id: OpId) {
-        let scope = self.op(id).scope;
-        self.ops.try_remove(id as usize);
-        if scope != 0 {
-            self.scopes[scope as usize - 1] -= 1;
+        if self.op(id).scope != 0 {
+            self.remove_from_scope(id);
         }
+        self.ops.try_remove(id as usize);
         if self.ops.is_empty() && self.ops.capacity() > MOST_KEPT {
             self.ops = slab::Slab::new();
         }
@@ -360,29 +365,5 @@ impl Core {
     pub(super) fn blame(&self, rank: Rank) -> Rank {
         self.blamed.set(self.blamed.get().or(Some(rank)));
         rank
-    }
-
-    /// Opens a scope, and returns its depth.
-    pub fn open_scope(&mut self) -> u32 {
-        self.scopes.push(0);
-        self.scopes.len() as u32
-    }
-
-    #[inline]
-    pub fn add_to_scope(&mut self, id: OpId, scope: u32) {
-        self.op(id).scope = scope;
-        self.scopes[scope as usize - 1] += 1;
-    }
-
-    /// The operations of a scope that have not been collected.
-    pub fn ops_of_scope(&self, scope: u32) -> impl Iterator<Item = OpId> {
-        let members = self.ops.iter().filter(move |(_, op)| op.scope == scope);
-        members.map(|(id, _)| id as OpId).take(self.scopes[scope as usize - 1])
-    }
-
-    /// Closes the innermost scope, whose operations have all been collected.
-    pub fn close_scope(&mut self) {
-        let left = self.scopes.pop();
-        debug_assert_eq!(left, Some(0));
     }
 }
