@@ -86,13 +86,15 @@ pub fn complete(handle: &Cell<abi::Request>, out: StatusOut<'_>) -> Result {
 #[inline(always)]
 fn complete_receive(handle: abi::Request, out: StatusOut<'_>) -> Option<()> {
     let mut requests = mpi().requests.borrow_mut();
-    let Request { work: Some(Work::Receive(transfer, None)), plan: None, comm: Some(comm) } =
-        requests.find(handle)?
-    else {
+    let Request { work: Some(work), plan: None, comm: Some(comm) } = requests.find(handle)? else {
         return None;
     };
-    // SAFETY: the transfer is forgotten below.
-    let message = unsafe { mpi().raw().try_finish(transfer, threads::patience()?) }?;
+    let message = match work {
+        Work::Received(message) => *message,
+        // SAFETY: the transfer is forgotten below.
+        Work::Receive(it, None) => unsafe { mpi().raw().try_finish(it, threads::patience()?) }?,
+        _ => return None,
+    };
     out.set(|| comm.status(message));
     let place = requests.vacate(handle);
     let comm = place.as_mut().and_then(|request| request.comm.take());

@@ -23,6 +23,8 @@ pub enum Work {
     Done,
     Send(Transfer, #[expect(dead_code)] Keep),
     Receive(Transfer, Keep),
+    /// A receive whose message was there at once.
+    Received(unisono::Status),
     Group(Box<Pending<'static>>),
     Access(Box<Access>),
     /// It has ended, with this status and result.
@@ -109,7 +111,7 @@ impl Work {
 
     pub fn is_done(&self, watch: &Watch<'_>) -> bool {
         match self {
-            Self::Done | Self::Ended(_) => true,
+            Self::Done | Self::Received(_) | Self::Ended(_) => true,
             Self::Send(transfer, _) | Self::Receive(transfer, _) => watch.is_done(transfer),
             Self::Group(pending) => watch.has_ended(pending),
             Self::Access(access) => watch.has_passed(access.ticket),
@@ -124,7 +126,7 @@ impl Work {
     #[inline(always)]
     pub fn wait_alone(&self) -> bool {
         match (self, threads::patience()) {
-            (Self::Done, _) => true,
+            (Self::Done | Self::Received(_), _) => true,
             (Self::Send(it, _) | Self::Receive(it, _), Some(patience)) => {
                 mpi().raw().wait(it, patience)
             }
@@ -162,6 +164,10 @@ impl Work {
         match self {
             Self::Done => Ok(()),
             Self::Send(..) | Self::Receive(..) => self.conclude(comm, out),
+            Self::Received(message) => {
+                comm.inspect(|comm| out.set(|| comm.status(message)));
+                Ok(())
+            }
             Self::Group(pending) => Ok(pending.wait()?),
             Self::Access(access) => access.conclude(),
             Self::Ended(ending) => {

@@ -79,8 +79,8 @@ pub type Completion<B> = Result<(Status, B), Failed<B>>;
 
 #[derive(Clone, Copy, Debug)]
 enum Stage {
-    /// A short send that left at once.
-    Sent(Status),
+    /// A short message that left, or was there, at once.
+    Ended(Status),
     Started {
         id: OpId,
         is_scoped: bool,
@@ -173,11 +173,7 @@ impl Endpoint {
         if mode == Mode::Standard && visit.try_send_short(key, unsafe { region.get(0, region.len) })
         {
             let status = Key { peer: self.rank, ..key }.status(region.len);
-            return Ok(Request {
-                endpoint: self.shared.id,
-                stage: Stage::Sent(status),
-                buffer: Some(buffer),
-            });
+            return Ok(self.ended(status, buffer));
         }
         if let Err(error) = visit.check_send(key) {
             return Err(Failed { error, buffer });
@@ -200,9 +196,19 @@ impl Endpoint {
         if let Some(Err(error)) = pattern.source().map(|source| visit.core.check_rank(source)) {
             return Err(Failed { error, buffer });
         }
+        let region = buffer.region_mut();
+        // SAFETY: the region is `buffer`'s.
+        if let Some(status) = unsafe { visit.try_receive_short(pattern, region) } {
+            return Ok(self.ended(status, buffer));
+        }
         // SAFETY: the request holds the buffer, and if dropped leaves it to the endpoint or scope.
-        let id = unsafe { visit.start_receive(pattern, buffer.region_mut()) };
+        let id = unsafe { visit.start_receive(pattern, region) };
         Ok(self.request(&mut visit, id, buffer, scope))
+    }
+
+    #[inline(always)]
+    fn ended<B: Storage>(&self, status: Status, buffer: B) -> Request<B> {
+        Request { endpoint: self.shared.id, stage: Stage::Ended(status), buffer: Some(buffer) }
     }
 
     #[inline(always)]
@@ -228,7 +234,7 @@ impl Endpoint {
     pub(crate) fn op_of<B: Storage>(&self, request: &Request<B>) -> Option<OpId> {
         assert!(request.endpoint == self.shared.id, "the request belongs to another endpoint");
         match request.stage {
-            Stage::Sent(_) => None,
+            Stage::Ended(_) => None,
             Stage::Started { id, .. } => Some(id),
         }
     }
@@ -244,7 +250,7 @@ impl Endpoint {
         let result = match request.stage {
             Stage::Started { id, .. } if !visit.core.is_done(id) => visit.complete(id),
             Stage::Started { id, .. } => visit.core.collect(id),
-            Stage::Sent(status) => Ok(status),
+            Stage::Ended(status) => Ok(status),
         };
         visit.transport.flush(Flush::All);
         let buffer = request.buffer.take().expect("a request ends once");

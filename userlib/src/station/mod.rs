@@ -2,6 +2,7 @@
 
 mod bell;
 mod gate;
+mod grace;
 mod keeper;
 mod knocker;
 mod pace;

@@ -47,12 +47,13 @@ pub enum Turn<R> {
 /// A chance for other threads to run, which is given outside the station.
 pub struct Pause {
     time: Nanos,
+    waited: Nanos,
     is_probe: bool,
 }
 
 impl Pause {
     pub fn take(self) {
-        HABITS.with_borrow_mut(|habits| habits.pause(self.time, self.is_probe));
+        HABITS.with_borrow_mut(|habits| habits.pause(self.time, self.waited, self.is_probe));
     }
 }
 
@@ -272,7 +273,7 @@ impl Station {
         }
         vigil.polls_until_look = vigil.polls_per_look;
         let is_probe = self.spin.is_some() && is_probe_due(&mut vigil.next_probe, waited);
-        Some(Pause { time, is_probe })
+        Some(Pause { time, waited, is_probe })
     }
 
     /// Sees to it that somebody watches for the sleepers. Returns whether that must be the keeper.

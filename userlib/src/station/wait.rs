@@ -1,5 +1,6 @@
 //! Waiting: spin, then yield if the core is shared, then sleep.
 
+use super::grace::Grace;
 use super::pace::SLOW_TICK;
 use super::{PARKED, Shared, Station, Visit};
 use crate::protocol::Engine;
@@ -77,6 +78,7 @@ pub struct Habits {
     yields: u32,
     hogged_until: Nanos,
     suspicious_until: Nanos,
+    grace: Grace,
 }
 
 /// The course of one wait.
@@ -134,6 +136,7 @@ impl Habits {
             yields: 0,
             hogged_until: 0,
             suspicious_until: 0,
+            grace: Grace::new(),
         }
     }
 
@@ -147,9 +150,11 @@ impl Habits {
     }
 
     /// Yields a shared core, or with `is_probe` finds out whether it is one.
-    pub fn pause(&mut self, time: Nanos, is_probe: bool) {
+    pub fn pause(&mut self, time: Nanos, waited: Nanos, is_probe: bool) {
         if self.is_core_shared && !self.is_hogged(time) {
-            self.take_turns(time);
+            if !self.grace.spins_on(time, waited) {
+                self.take_turns(time);
+            }
         } else if is_probe {
             self.give_way(time, true);
         }
@@ -191,7 +196,8 @@ impl Habits {
             self.is_core_shared = self.lonely_probes < LONELY_PROBES;
             self.spins_per_look = if self.is_core_shared { 1 } else { SPINS_PER_LOOK };
         }
-        let took = now() - began;
+        self.grace.turn_began = now();
+        let took = self.grace.turn_began - began;
         if self.is_core_shared && took > HOG_YIELD {
             // One slow yield may be a passing daemon. A thread that computes takes the next too.
             if began < self.suspicious_until {
@@ -304,7 +310,7 @@ impl Station {
             self.engine.transport.disarm();
             return true;
         }
-        self.habits.pause(time, is_probe_due(&mut lull.next_probe, waited));
+        self.habits.pause(time, waited, is_probe_due(&mut lull.next_probe, waited));
         false
     }
 }

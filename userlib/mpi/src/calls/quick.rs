@@ -116,15 +116,14 @@ pub fn quick_irecv(
     {
         let mut requests = mpi().requests.borrow_mut();
         requests.make_room()?;
+        let request = |work| Request { work: Some(work), plan: None, comm: Some(comm.clone()) };
+        if let Some(message) = mpi().raw().try_recv(source, filter, room) {
+            return give(out, requests.fill(|| request(Work::Received(message))));
+        }
         let memory = Memory { start: room.as_mut_ptr(), len: room.len(), layout: None };
         // SAFETY: the program leaves its buffer alone until the request has ended.
         let transfer = unsafe { mpi().raw().start_recv(source, filter, memory) }?;
-        let request = || Request {
-            work: Some(Work::Receive(transfer, None)),
-            plan: None,
-            comm: Some(comm.clone()),
-        };
-        return give(out, requests.fill(request));
+        return give(out, requests.fill(|| request(Work::Receive(transfer, None))));
     }
     generally(move || super::irecv(buffer.check()?, rank, tag, lookup(handle)?, out))
 }
