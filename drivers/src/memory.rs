@@ -190,6 +190,20 @@ pub unsafe fn scrub(start: *mut u8, len: usize) {
     }
 }
 
+/// Shows `read` each piece of `bytes` with its offset, for the last time. See [`should_scrub`].
+#[inline]
+pub fn consume(bytes: &mut [u8], mut read: impl FnMut(usize, &[u8])) {
+    const PIECE_BYTES: usize = 32 << 10;
+    if bytes.len() <= SHORT_BYTES || !should_scrub() {
+        return read(0, bytes);
+    }
+    for (index, piece) in bytes.chunks_mut(PIECE_BYTES).enumerate() {
+        read(index * PIECE_BYTES, piece);
+        // SAFETY: it is a slice, which the caller has given up.
+        unsafe { scrub(piece.as_mut_ptr(), piece.len()) };
+    }
+}
+
 /// Copies without filling the cache, for a destination too large to stay there.
 pub fn copy_past_cache(to: &mut [u8], from: &[u8]) {
     assert_eq!(to.len(), from.len());

@@ -137,6 +137,12 @@ impl Board {
         self.base.wrapping_add(areas + index * (area_bytes + AREA_SKEW))
     }
 
+    /// Whether so many bytes for several readers, who cannot scrub them, are best written past the cache.
+    #[inline(always)]
+    pub fn favours_memory(&self, len: usize) -> bool {
+        self.scrubs && len >= 8 << 10
+    }
+
     /// Readies `range` of `member`'s area for its next writer. The round must be complete, and no
     /// member may have a further use for those bytes.
     #[inline(always)]

@@ -21,7 +21,8 @@ use std::thread::Thread;
 use unisono::raw::{Knocker, Patience, Watch};
 
 const NOBODY: usize = 0;
-/// A follower yields this often before it sleeps, as waking a sleeper takes microseconds.
+/// A follower yields this often before it sleeps, as waking a sleeper takes microseconds. In a long
+/// line it yields less: its turn is far off, and the others would all take theirs in between.
 const FOLLOWER_YIELDS: u32 = 200;
 /// After so many polls in a row that found nothing, one yields: the awaited rank may need the core.
 const POLLS_PER_YIELD: u32 = 128;
@@ -206,9 +207,10 @@ fn follow(condition: &Condition<'_>, ready: Option<usize>) {
         unsafe { std::mem::transmute::<&Condition<'_>, &Condition<'static>>(condition) };
     let me = Follower { condition, is_called: is_called.clone(), thread: std::thread::current() };
     mpi().followers.borrow_mut().0.push_back(me);
+    let yields = FOLLOWER_YIELDS >> mpi().followers.borrow().0.len().saturating_sub(4).min(31);
     ready.map_or_else(unlock, hand_over);
     for round in (0..).take_while(|_| !is_called.load(Relaxed)) {
-        if round < FOLLOWER_YIELDS { std::thread::yield_now() } else { std::thread::park() }
+        if round < yields { std::thread::yield_now() } else { std::thread::park() }
     }
     lock(current());
 }

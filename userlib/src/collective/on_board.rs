@@ -8,6 +8,7 @@ use super::work::is_varying;
 use crate::Result;
 use crate::protocol::copy;
 use std::ops::Range;
+use unisono_drivers::memory::copy_past_cache;
 use unisono_drivers::module::Board;
 use unisono_drivers::module::bundle::Run;
 use unisono_uapi::group::{SLOTS, Signature, Verb};
@@ -135,7 +136,11 @@ impl Task {
                 Scheme::Streams | Scheme::Whole(_) if !is_unread => {
                     let chunk = if let Scheme::Whole(chunk) = self.scheme { chunk } else { area };
                     let piece = piece(0..len, chunk, index);
-                    work.write_stream(piece.start, room(0, piece.len()));
+                    let room = room(0, piece.len());
+                    match board.favours_memory(piece.len()) && !self.has_one_reader() {
+                        true => copy_past_cache(room, work.input.get(piece.start, piece.len())),
+                        false => work.write_stream(piece.start, room),
+                    }
                 }
                 Scheme::Striped { stripe, lag, .. } => {
                     let returned = index.checked_sub(lag).filter(|_| lag > 0);

@@ -12,6 +12,7 @@ use crate::{
 };
 use unisono_drivers::Flush;
 use unisono_drivers::lanes::Lanes;
+use unisono_drivers::memory::consume;
 use unisono_uapi::Rank;
 use zerocopy::IntoBytes;
 
@@ -130,8 +131,9 @@ macro_rules! futures_of {
                 })
                 .await;
                 receipt.check()?;
-                if let Some(bytes) = &receipt.buffer {
-                    buffer.as_mut_bytes()[..bytes.len()].copy_from_slice(bytes);
+                if let Some(bytes) = &mut receipt.buffer {
+                    let room = buffer.as_mut_bytes();
+                    consume(bytes, |at, piece| room[at..][..piece.len()].copy_from_slice(piece));
                 }
                 Ok(receipt.status)
             }

@@ -4,6 +4,7 @@ use super::Engine;
 use super::op::{OpId, Outcome};
 use super::outbound::HURRIED_PIECE;
 use crate::settings::Bulk;
+use unisono_drivers::memory::should_scrub;
 use unisono_drivers::{Nanos, Transport};
 use unisono_uapi::frame::{Kind, Location};
 
@@ -69,6 +70,12 @@ impl Chooser {
     /// Whether RDMA may reach the program's buffers.
     pub fn may_show(&self) -> bool {
         self.forced != Some(Bulk::Copy)
+    }
+
+    /// A sender's memory cannot be scrubbed. Where that matters, attach slows the sender's next
+    /// writes to it, which no timing here would show.
+    fn prefers_copy(&mut self, len: usize) -> bool {
+        self.forced.is_none() && should_scrub() || self.choose(len) == Bulk::Copy
     }
 
     fn choose(&mut self, len: usize) -> Bulk {
@@ -139,7 +146,7 @@ impl<T: Transport> Engine<T> {
         if is_attach {
             let began = self.transport.now();
             let peer = &mut core.peers[rank.index()];
-            if op.moved == 0 && (peer.is_attach_denied || core.chooser.choose(len) == Bulk::Copy) {
+            if op.moved == 0 && (peer.is_attach_denied || core.chooser.prefers_copy(len)) {
                 core.grant(pull.id, pull.handle);
                 core.chooser.timing = Some(Timing { id: pull.id, len, began, has_ended: false });
                 return;

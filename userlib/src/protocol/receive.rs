@@ -9,6 +9,7 @@ use super::waiting::{Body, Claimed};
 use super::{Core, Engine};
 use crate::Status;
 use crate::matching::{Key, Pattern, Slot};
+use unisono_drivers::memory::consume;
 use unisono_drivers::{Flush, Sink, Transport};
 use unisono_uapi::frame::{Envelope, Kind, Lead, credit_for};
 use unisono_uapi::{Context, Rank, Tag};
@@ -280,8 +281,10 @@ impl Core {
                 self.bodies.recycle(bytes);
             }
             Some(Body::Handed(block)) => {
-                // SAFETY: as above; the block is ours, and `take_over` checked `len`.
-                unsafe { self.op(id).store(0, std::slice::from_raw_parts(block.start(), len)) };
+                // SAFETY: the block is ours, and `take_over` checked `len`.
+                let bytes = unsafe { std::slice::from_raw_parts_mut(block.start(), len) };
+                // SAFETY: the receive has just admitted the message.
+                consume(bytes, |offset, piece| unsafe { self.op(id).store(offset, piece) });
             }
             Some(Body::Former(payload)) => return self.deliver_former(id, payload),
             Some(Body::Early(early)) => return self.inherit(id, early),

@@ -6,7 +6,7 @@
 use unisono_drivers::Nanos;
 
 /// Time for the other end to be switched in, and to answer.
-const GRACE: Nanos = 3_000;
+const GRACE: Nanos = 8_000;
 /// However well it goes, the core's other threads get a turn this often.
 const LONGEST_TURN: Nanos = 100_000;
 const MOST_WAITS_APART: u32 = 255;
