@@ -77,6 +77,7 @@ impl Lanes {
             }
             None if is_on_this_host && !has_ours => {
                 self.shm.meet(rank, card.incarnation);
+                self.shm.prepare_ring(rank);
                 Ok(())
             }
             None => mismatch(),

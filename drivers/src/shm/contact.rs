@@ -238,7 +238,11 @@ impl Shm {
     pub fn meet(&mut self, peer: Rank, incarnation: u64) {
         self.peers[peer.index()].name = Some(incarnation);
         self.admit(peer);
-        // Among a few ranks, making each ring now costs little, and spares a first message that.
+    }
+
+    /// Makes the ring to `peer` now, if the host has so few ranks that this costs little. It spares
+    /// a first message that work.
+    pub fn prepare_ring(&mut self, peer: Rank) {
         if self.geometry == super::geometry_for(1) {
             let _ = self.outbound(peer);
         }

@@ -159,7 +159,9 @@ impl Core {
     }
 
     pub(crate) fn only_self_can_send(&self, pattern: Pattern) -> bool {
-        let is_alone = self.others_alive == 0 && (!self.is_open || self.size == 1);
+        let is_alone = self.others_alive == 0
+            && (!self.is_open || self.size == 1)
+            && self.peers.iter().all(|peer| peer.in_doubt_until.is_none());
         !self.peers[self.rank.index()].is_busy
             && pattern.source().map_or(is_alone, |rank| rank == self.rank)
     }
@@ -206,6 +208,8 @@ impl Core {
         peer.has_failed |= is_new_failure;
         self.others_alive -= usize::from(is_rank && peer.gone.is_none() && rank != self.rank);
         if matches!(peer.gone, None | Some(Gone::Disconnected)) {
+            let is_unexplained = is_rank && matches!(cause, Gone::Disconnected);
+            peer.in_doubt_until = is_unexplained.then_some(0);
             self.switchboard.lose(rank, (&cause).into());
             (peer.gone, self.has_group_work) = (Some(cause), true);
         }

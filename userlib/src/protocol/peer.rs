@@ -67,6 +67,8 @@ pub struct Peer {
     pub is_attach_denied: bool,
     pub watched_at: unisono_drivers::Nanos,
     pub gone: Option<Gone>,
+    /// It has disconnected, and word of whether it died may come until then; 0 if that is not set yet.
+    pub in_doubt_until: Option<unisono_drivers::Nanos>,
     /// Whether the peer has been found to have failed, as against closed.
     pub has_failed: bool,
     /// How many processes have held the rank so far.

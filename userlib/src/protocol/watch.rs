@@ -12,6 +12,9 @@ const SHORTEST_ROUND: Nanos = 100_000_000;
 const LONGEST_ROUND: Nanos = 2_000_000_000;
 /// A wildcard has the ranks after this one watched, up to this many.
 const MOST_WATCHED_FOR_ANY: u32 = 32;
+/// A dead peer's sockets close before word of its death comes. A wildcard receive waits so long for
+/// that word before it takes being alone for a deadlock.
+const LONGEST_DOUBT: Nanos = 500_000_000;
 
 impl<T: Transport> Engine<T> {
     pub(super) fn watch_peers(&mut self) {
@@ -21,6 +24,10 @@ impl<T: Transport> Engine<T> {
         }
         core.next_watch = now
             + (core.ops.len() as Nanos * ROUND_PER_OPERATION).clamp(SHORTEST_ROUND, LONGEST_ROUND);
+        for peer in core.peers.iter_mut().take_while(|_| core.others_alive == 0) {
+            let until = |until| if until == 0 { now + LONGEST_DOUBT } else { until };
+            peer.in_doubt_until = peer.in_doubt_until.map(until).filter(|&until| now < until);
+        }
         let sources = core.ops.iter().filter_map(|(_, op)| match op.state {
             State::Done(_) => None,
             State::Posted(slot) => Some(core.posted.pattern(slot).source()),

@@ -260,6 +260,8 @@ fn a_dropped_send_is_delivered_if_it_was_polled_and_else_not() {
         |endpoint| {
             let mut bytes = payload(1 << 20);
             drop(endpoint.send_async(1, 1, &bytes));
+            // The first takes so much credit that the others wait for their receives.
+            let _ = poll_once(pin!(endpoint.send_async(1, 4, &bytes)));
             assert!(poll_once(pin!(endpoint.send_async(1, 2, &bytes))).is_pending());
             let mut forgotten = Box::pin(endpoint.send_async(1, 3, &bytes));
             assert!(poll_once(forgotten.as_mut()).is_pending());
@@ -269,7 +271,7 @@ fn a_dropped_send_is_delivered_if_it_was_polled_and_else_not() {
         },
         |endpoint| {
             meet(endpoint)?;
-            for tag in [2, 3] {
+            for tag in [4, 2, 3] {
                 let (status, bytes) = endpoint.recv_vec::<u8>(0, Any)?;
                 assert!(status.tag.0 == tag && bytes == payload(1 << 20));
             }

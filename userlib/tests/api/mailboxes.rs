@@ -8,7 +8,6 @@ use std::pin::pin;
 use std::sync::Barrier;
 use unisono::future::{Poller, block_on_until};
 use unisono::mailbox::{Address, Bytes, Fault, Mailbox, MailboxGroup, MailboxId};
-use unisono::settings::Bulk;
 use unisono::testing::{run, run_with};
 use unisono::{Any, Context, Endpoint, Error, Label, Rank, Result, Settings, SharedEndpoint};
 
@@ -315,7 +314,8 @@ fn a_late_reply_is_neither_kept_nor_taken_for_a_later_one() {
 #[test]
 fn a_client_that_stands_still_in_a_long_post_holds_up_no_other() {
     let (barrier, mut settings) = (Barrier::new(2), Settings::default());
-    settings.bulk = Some(Bulk::Copy);
+    // Shared memory would hand the whole letter over at once.
+    settings.driver = Some(unisono::Driver::Udp);
     run_with(3, &settings, |endpoint| {
         let long = Bytes(payload(2 << 20));
         if endpoint.rank() == Rank(1) {
