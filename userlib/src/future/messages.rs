@@ -122,7 +122,11 @@ macro_rules! futures_of {
                 filter: impl Into<Filter>,
                 buffer: &mut [T],
             ) -> Result<Status> {
-                let (pattern, mut receipt) = (Pattern::new(from.into(), filter.into()), Receipt::BLANK);
+                let pattern = Pattern::new(from.into(), filter.into());
+                if let Some(status) = self.enter(#[inline(always)] |it| it.receive_at_once(pattern, buffer)) {
+                    return Ok(status);
+                }
+                let mut receipt = Receipt::BLANK;
                 seek(self, pattern, &mut receipt, #[inline(always)] |engine, receipt| {
                     let room = Region::of_mut(buffer);
                     whole::take(engine, pattern, room, receipt, #[inline(always)] |bytes| {

@@ -2,7 +2,9 @@
 
 use super::wait::{Habits, chore_interval, is_probe_due};
 use super::{Attempt, Look, SUMMONED, Shared, Station, Visit, WATCHED};
-use crate::protocol::{Engine, Interest, Sleeper};
+use crate::matching::Pattern;
+use crate::protocol::{Engine, Interest, Region, Sleeper};
+use crate::{Plain, Status};
 use std::cell::RefCell;
 use std::task::Waker;
 use std::time::Instant;
@@ -136,6 +138,21 @@ impl Visit<'_> {
             station.sleepers.release(future);
         }
         turn
+    }
+
+    /// Receives a short message that is there already, with no future, unless it is time to yield.
+    #[inline(always)]
+    pub fn receive_at_once<T: Plain>(
+        &mut self,
+        pattern: Pattern,
+        room: &mut [T],
+    ) -> Option<Status> {
+        let Station { engine, vigil, .. } = &mut *self.station;
+        engine.core.check_rank(pattern.source().filter(|_| vigil.streak < LONGEST_STREAK)?).ok()?;
+        // SAFETY: the region is borrowed for this call.
+        let status = unsafe { engine.try_receive_short(pattern, Region::of_mut(room)) }?;
+        vigil.streak += 1;
+        Some(status)
     }
 
     /// Forgets a pending future. Its waker is dropped once the station is left.

@@ -215,3 +215,37 @@ fn sleeping_at_once_loses_no_wake_up() {
         send_every_size(endpoint)
     });
 }
+
+#[test]
+fn messages_to_self_keep_their_order_whatever_their_sizes() -> Result<()> {
+    let (endpoint, mut random) = (unisono::init()?, fastrand::Rng::with_seed(3));
+    let sizes: Vec<_> = (0..300).map(|_| SIZES[random.usize(..15)]).collect();
+    for batch in sizes.chunks(5) {
+        let sends: Vec<_> = batch.iter().map(|&len| endpoint.isend(0, 0, payload(len))).collect();
+        for &len in batch {
+            assert!(endpoint.recv_vec::<u8>(0, 0)?.1 == payload(len));
+        }
+        endpoint.wait_all(sends.into_iter().map(Result::unwrap))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_long_one_way_stream_arrives_whole_and_in_order() {
+    let size_of = |number: usize| [8, 100, 1_000, 5_000, 40_000][number / 4_000] + number % 7;
+    let numbers = || (0..16_100).map(|number| (number, size_of(number)));
+    pair(
+        |endpoint| {
+            numbers().try_for_each(|(at, len)| endpoint.send(1, 0, &vec![at as u8 | 1; len]))
+        },
+        |endpoint| {
+            let mut room = vec![0u8; 50_000];
+            for (number, len) in numbers() {
+                let (status, filled) = endpoint.wait(endpoint.irecv(0, 0, room)?)?;
+                assert!(status.bytes == len && filled[..len] == vec![number as u8 | 1; len]);
+                room = filled;
+            }
+            Ok(())
+        },
+    );
+}

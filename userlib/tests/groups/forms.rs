@@ -2,6 +2,7 @@
 
 use crate::on_every_path;
 use std::time::{Duration, Instant};
+use unisono::future::block_on;
 use unisono::group::{Call, Concatenation, Op, Operator, Shape, Speeches};
 use unisono::{Error, Rank, testing};
 
@@ -172,6 +173,31 @@ fn a_dropped_operations_operator_cannot_unwind_through_another_call() {
         drop(world.start(Call::allreduce_in_place(Operator::new(add), &mut [1])));
         endpoint.send::<u8>(1, 0, &[])?;
         assert!(endpoint.recv_vec::<u8>(1, 0)?.1 == vec![7; 1 << 20]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_operation_in_the_background_writes_only_what_is_its_result() {
+    on_every_path(3, |group| {
+        let (own, root) = (group.rank().0, Rank(1));
+        // The next operations run in the memory that this one has filled.
+        group.start(Call::allgather(&[9u32; 4], &mut [0; 12])).wait()?;
+        let mut output = [7u32; 6];
+        group.start(Call::allgather_varying(&[own], &mut output, &[0..1, 2..3, 4..5])).wait()?;
+        assert_eq!(output, [0, 7, 1, 7, 2, 7]);
+
+        let mut output = [7u32; 3];
+        group.start(Call::gather(root, &[own], &mut output)).wait()?;
+        assert_eq!(output, if own == 1 { [0, 1, 2] } else { [7; 3] });
+
+        let mut output = [7u32];
+        block_on(group.run_async(Call::exclusive_scan(Op::Sum, &[own + 1], &mut output)))?;
+        assert_eq!(output, [[7], [1], [3]][own as usize]);
+
+        let (input, mut output) = (vec![1u32; 1 + own as usize], vec![7u32; 1 + own as usize]);
+        let result = block_on(group.run_async(Call::allreduce(Op::Sum, &input, &mut output)));
+        assert!(matches!(result, Err(Error::Disagreement(_))) && output.iter().all(|&it| it == 7));
         Ok(())
     });
 }
