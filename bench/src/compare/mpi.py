@@ -91,7 +91,7 @@ def messages(work: str, size: int, offset: int) -> Round:
 
 def accesses(work: str, size: int, offset: int, count: int) -> float:
     own, _ = buffers(size, offset)
-    window = MPI.Win.Allocate(size)
+    window = MPI.Win.Allocate(size, comm=WORLD)
     window.Lock_all(MPI.MODE_NOCHECK)
 
     def one_round(_turn: int) -> None:

@@ -3,7 +3,7 @@
 use super::grace::Grace;
 use super::pace::SLOW_TICK;
 use super::{PARKED, Shared, Station, Visit};
-use crate::protocol::Engine;
+use crate::protocol::{Core, Engine};
 use std::mem::MaybeUninit;
 use std::time::Instant;
 use unisono_drivers::lanes::Lanes;
@@ -27,6 +27,8 @@ const LONELY_PROBES: u32 = 3;
 /// waking, and a yielder does not, so waits then sleep for a multiple of the time lost.
 const HOG_YIELD: Nanos = 1_000_000;
 const HOG_PENALTY: Nanos = 8;
+/// A yield that brought so many messages went to other ranks, however long it took.
+const FRUITFUL_YIELD: u64 = 4;
 /// A wait that has slept this long stops the keeper's timer, so that it costs nothing.
 const PARK_AFTER: Nanos = 900_000;
 
@@ -279,7 +281,12 @@ impl Station {
                 quiet => Activity::Waiting { quiet_ms: quiet / 1_000_000 },
             });
         }
+        let events = |core: &Core| core.finished + core.interests.arrivals;
+        let before = events(&self.engine.core);
         lull.has_moved = self.engine.progress(Flush::All);
+        if events(&self.engine.core) >= before + FRUITFUL_YIELD {
+            (self.habits.hogged_until, self.habits.suspicious_until) = (0, 0);
+        }
         lull.is_quiet = !lull.has_moved;
         if lull.is_quiet && does_chores && waited > 0 && matches!(patience, Patience::Forever) {
             Look::Stalled
