@@ -46,10 +46,10 @@ fn sweep(cells: &[f64], next: &mut [f64], pitch: usize) -> f64 {
     let mut greatest = 0.0;
     for y in 1..cells.len() / pitch - 1 {
         let [above, row, below] = [y - 1, y, y + 1].map(|y| &cells[y * pitch..][..pitch]);
-        let new_row = &mut next[y * pitch..][..pitch];
-        for x in 1..pitch - 1 {
-            new_row[x] = 0.25 * ((above[x] + below[x]) + (row[x - 1] + row[x + 1]));
-            let change = (new_row[x] - row[x]).abs();
+        let around = row.windows(3).zip(above[1..].iter().zip(&below[1..]));
+        for (new, (row, (above, below))) in next[y * pitch + 1..].iter_mut().zip(around) {
+            *new = 0.25 * ((above + below) + (row[0] + row[2]));
+            let change = (*new - row[1]).abs();
             greatest = if change > greatest { change } else { greatest };
         }
     }

@@ -30,15 +30,8 @@ pub struct Inbound {
     pub socket: OwnedFd,
     pub pid: libc::pid_t,
     trail: Trail,
-    /// The last frame, if it is to be scrubbed once its loan has ended.
-    lent: Option<Lent>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Lent {
-    offset: usize,
-    len: usize,
-    shuttle: Option<Shuttle>,
+    /// Where the last frame lies in the ring, if it is to be scrubbed once its loan has ended.
+    lent: Option<(usize, usize)>,
 }
 
 impl Inbound {
@@ -52,6 +45,19 @@ impl Inbound {
         self.lent = None;
         if self.ring.report() {
             socket::ring_doorbell(&self.socket);
+        }
+    }
+
+    #[inline(always)]
+    fn end_loan(&mut self) {
+        let Some((offset, len)) = self.lent else { return };
+        self.ring.scrub_last_cell();
+        if len > INLINE_BYTES {
+            // SAFETY: the frame lies in the ring, and is this side's until it reports.
+            unsafe { scrub(self.ring.parts().0.base().add(offset), len) };
+        }
+        if self.trail.is_trailing() && !self.ring.is_ready() {
+            self.look_away();
         }
     }
 
@@ -114,38 +120,33 @@ impl Peer {
             .is_some_and(|outbound| outbound.ring.push_shuttle(shuttle.name(), len))
     }
 
-    #[inline(always)]
-    fn end_loan(&mut self) {
-        let Some(inbound) = &self.inbound else { return };
-        let Some(Lent { offset, len, shuttle }) = inbound.lent else { return };
-        inbound.ring.scrub_last_cell();
-        let memory = match shuttle {
-            None => Some(inbound.ring.parts().0).filter(|_| len > INLINE_BYTES),
-            Some(shuttle) if self.dock.holds(shuttle) => self.locate(shuttle, len).map(|it| it.0),
-            Some(_) => None,
-        };
-        // SAFETY: `pop` checked the range, which is this side's until it reports or sends.
-        memory.inspect(|memory| unsafe { scrub(memory.base().add(offset), len) });
-        if let Some(inbound) = &mut self.inbound
-            && inbound.trail.is_trailing()
-            && !inbound.ring.is_ready()
-        {
-            inbound.look_away();
-        }
-    }
-
     /// Takes the next cell, which ends the loan of the frame before.
     #[inline(always)]
     pub fn pop(&mut self) -> Taken {
-        self.end_loan();
         let Some(inbound) = &mut self.inbound else { return Taken::Nothing };
+        inbound.end_loan();
         inbound.report();
-        let (base, lent) = match inbound.ring.pop() {
-            Popped::Empty => return Taken::Nothing,
-            Popped::Frame { offset, len } => {
-                (inbound.ring.parts().0.base(), Lent { offset, len, shuttle: None })
+        let frame = |memory: &Mapping, offset, len| {
+            Taken::Frame(std::ptr::slice_from_raw_parts(memory.base().wrapping_add(offset), len))
+        };
+        let count = |trail: &mut Trail, len| {
+            if trail.count(len) {
+                let sent = self.outbound.as_ref().map_or(0, |outbound| outbound.ring.cells_sent());
+                trail.end_lap(crate::now(), sent);
             }
+        };
+        match inbound.ring.pop() {
+            Popped::Empty => Taken::Nothing,
+            Popped::Frame { offset, len } => {
+                count(&mut inbound.trail, len);
+                if len >= inbound.trail.scrubs_from {
+                    inbound.lent = Some((offset, len));
+                }
+                frame(inbound.ring.parts().0, offset, len)
+            }
+            // It is not scrubbed, as this side is the next to write it.
             Popped::Shuttle { name, len } => {
+                count(&mut inbound.trail, len);
                 let shuttle = Shuttle::from_peer(name).filter(|&shuttle| self.dock.arrive(shuttle));
                 let Some((memory, offset)) = shuttle.and_then(|shuttle| self.locate(shuttle, len))
                 else {
@@ -153,21 +154,11 @@ impl Peer {
                 };
                 // The start of a long frame is enough: the copy streams the rest.
                 memory.claim_short(offset, if len <= SHORT_BYTES { len } else { SHORT_BYTES / 2 });
-                (memory.base(), Lent { offset, len, shuttle })
+                frame(memory, offset, len)
             }
-            Popped::Mark => return Taken::Mark,
-            Popped::Corrupt => return Taken::Corrupt,
-        };
-        if let Some(inbound) = &mut self.inbound {
-            if inbound.trail.count(lent.len) {
-                let sent = self.outbound.as_ref().map_or(0, |outbound| outbound.ring.cells_sent());
-                inbound.trail.end_lap(crate::now(), sent);
-            }
-            if lent.len >= inbound.trail.scrubs_from {
-                inbound.lent = Some(lent);
-            }
+            Popped::Mark => Taken::Mark,
+            Popped::Corrupt => Taken::Corrupt,
         }
-        Taken::Frame(std::ptr::slice_from_raw_parts(base.wrapping_add(lent.offset), lent.len))
     }
 }
 

@@ -59,11 +59,6 @@ impl Dock {
         self.stack.get(usize::from(self.len).wrapping_sub(1)).copied().map(Shuttle)
     }
 
-    #[inline]
-    pub fn holds(&self, shuttle: Shuttle) -> bool {
-        self.held & 1 << shuttle.0 != 0
-    }
-
     /// Gives up the shuttle on [top](Self::top).
     #[inline]
     pub fn depart(&mut self, shuttle: Shuttle) {
@@ -74,7 +69,7 @@ impl Dock {
     /// Returns false if the shuttle was not the peer's to send.
     #[inline]
     pub fn arrive(&mut self, shuttle: Shuttle) -> bool {
-        let is_new = !self.holds(shuttle);
+        let is_new = self.held & 1 << shuttle.0 == 0;
         if is_new {
             self.held |= 1 << shuttle.0;
             self.stack[usize::from(self.len)] = shuttle.0;
