@@ -70,7 +70,12 @@ enum Command {
     Manual(unisono_manual::Options),
     /// Raw samples, for `compare`
     #[command(hide = true)]
-    Samples { interface: Interface, tasks: Vec<Task> },
+    Samples {
+        interface: Interface,
+        #[arg(long)]
+        floor: bool,
+        tasks: Vec<Task>,
+    },
     /// Raw samples of iceoryx2, for `compare`
     #[cfg(feature = "iceoryx2")]
     #[command(hide = true)]
@@ -132,7 +137,7 @@ fn measure_and_show(cases: &[Case], options: &Options) -> Result<()> {
     let tasks = schedule(cases, options.samples as usize, driver != Driver::Shm, endpoint.size());
     // Each line wakes the launcher, so there is one a second at most.
     let mut last_shown = std::time::Instant::now();
-    let samples = measure::measure(endpoint, Interface::Rust, &tasks, |done| {
+    let samples = measure::measure(endpoint, Interface::Rust, true, &tasks, |done| {
         if is_first && last_shown.elapsed().as_secs() >= 1 {
             eprintln!("measuring: {}%", 100 * done / tasks.len());
             last_shown = std::time::Instant::now();
@@ -211,9 +216,9 @@ fn run(command: Command) -> Result<()> {
         Command::Simulate(options) => return scaling::show(options),
         Command::Compare(options) => return compare::compare(options),
         Command::Manual(options) => return options.write(&Cli::command()),
-        Command::Samples { interface, tasks } => {
+        Command::Samples { interface, floor, tasks } => {
             return print_samples(tasks, |endpoint| {
-                measure::measure(endpoint, *interface, tasks, drop)
+                measure::measure(endpoint, *interface, *floor, tasks, drop)
             });
         }
         #[cfg(feature = "iceoryx2")]

@@ -174,16 +174,20 @@ impl Contest {
             let wanted = variants.into_iter().filter(|it| options.only.is_empty() || is_named(it));
             contenders.splice(1..1, wanted);
         }
+        // The variants' floors would be other devices'.
+        contenders[0].program.push("--floor".into());
+        let has_examples = contenders[0].examples.is_some();
+        if !has_examples
+            && (options.work.is_empty() || options.work.iter().any(|it| it.is_example()))
+        {
+            eprintln!("the Rust examples are left out: `cargo build --examples` builds them");
+        }
         Ok(Self { stage, contenders, entries: Vec::new() })
     }
 
     /// Gives each contender `rounds` turns. A peer that fails is left out from then on.
     fn play(&mut self, cases: &[Case], repeats: usize, rounds: usize) -> Result<()> {
         let is_networked = self.stage.rsh.is_some();
-        let has_examples = self.contenders[0].examples.is_some();
-        if !has_examples && cases.iter().any(|case| case.work.is_example()) {
-            eprintln!("the Rust examples are left out: `cargo build --examples` builds them");
-        }
         let tasks = crate::schedule(cases, repeats, is_networked, self.stage.ranks);
         let progress = report::Progress::new(rounds * self.contenders.len());
         for round in 1..=rounds {
@@ -196,9 +200,7 @@ impl Contest {
                     is_networked && contender.name != gateway::DIRECT,
                 ) {
                     Ok(found) => {
-                        // The variants' floors are other devices'.
-                        let kept = found.into_iter().filter(|it| turn == 0 || !it.sample.is_floor);
-                        self.entries.extend(kept);
+                        self.entries.extend(found);
                         turn += 1;
                     }
                     Err(error) if contender.is_ours() => {

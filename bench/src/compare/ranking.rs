@@ -46,9 +46,9 @@ impl Row {
     }
 }
 
-/// The rows, and the cases that lack one as their samples were taken at unlike floors. A row comes
+/// The rows, and those that are missing as their samples were taken at unlike floors. A row comes
 /// from the group with most of its samples, among those in which every peer has the case.
-pub fn rows(groups: &[Group], ranks: u32) -> (Vec<Row>, BTreeSet<Case>) {
+pub fn rows(groups: &[Group], ranks: u32) -> (Vec<Row>, BTreeSet<(Case, String)>) {
     let all = groups.iter().flat_map(|group| &group.rows);
     let measured: BTreeSet<_> =
         all.flat_map(|(&case, row)| row.iter().map(move |it| (case, &it.library))).collect();
@@ -75,7 +75,7 @@ pub fn rows(groups: &[Group], ranks: u32) -> (Vec<Row>, BTreeSet<Case>) {
         };
         match groups.iter().filter_map(row_in).max_by_key(|(samples, _)| *samples) {
             Some((_, row)) => rows.push(row),
-            None => unpaired.extend(rivals.map(|_| case)),
+            None => unpaired.extend(rivals.map(|_| (case, library.clone()))),
         }
     }
     (rows, unpaired)

@@ -10,6 +10,7 @@ use unisono::Driver;
 
 /// Samples of each case in one run of a contender.
 const REPEATS: usize = 2;
+const MOST_EXTRA_ROUNDS: usize = 4;
 
 pub fn sweep(options: &Options) -> Result<()> {
     let random = &mut fastrand::Rng::with_seed(options.seed);
@@ -54,14 +55,18 @@ pub fn stage(options: &Options, mut contest: Contest) -> Result<()> {
     contest.play(&cases, REPEATS, rounds)?;
     for extra in 0.. {
         let (rows, unpaired) = ranking::rows(&contest.groups(), ranks);
-        if unpaired.is_empty() || extra == rounds {
-            for [work, size] in unpaired.into_iter().map(|case| case.label()) {
-                eprintln!("leaving out rows of {work}, {size}: the floor changed too often");
+        if unpaired.is_empty() || extra == MOST_EXTRA_ROUNDS {
+            for (case, library) in unpaired {
+                let [work, size] = case.label();
+                eprintln!("no row for {library}, {work}, {size}: the floor changed too often");
             }
             println!("{}", serde_json::to_string(&rows)?);
             break;
         }
-        contest.play(&Vec::from_iter(unpaired), 2 * REPEATS, 1)?;
+        let is_missing = |name: &String| unpaired.iter().any(|(_, library)| library == name);
+        contest.contenders.retain(|it| !it.is_ours() || is_missing(&it.name));
+        cases.retain(|case| unpaired.iter().any(|(missing, _)| missing == case));
+        contest.play(&cases, REPEATS, 1)?;
     }
     Ok(())
 }

@@ -59,11 +59,12 @@ fn floor_of(task: Task) -> Option<Task> {
     }
 }
 
-/// Takes a sample of each task, and of its floor, and tells `on_progress` how many are done. A
+/// Takes a sample of each task, and if it `has_floor` of that, and tells `on_progress` how many are done. A
 /// [`Work::First`] counts only at the head of the list.
 pub fn measure(
     mut endpoint: Endpoint,
     interface: Interface,
+    has_floor: bool,
     tasks: &[Task],
     mut on_progress: impl FnMut(usize),
 ) -> Result<Vec<Sample>> {
@@ -76,7 +77,7 @@ pub fn measure(
     let driver = endpoint.driver(Rank(1 - endpoint.rank().0))?;
     let is_networked = driver != Driver::Shm;
     let is_direct = endpoint.lanes(1 - endpoint.rank().0)?.is_some_and(|it| it.gateways.is_empty());
-    let floor_of = |task| floor_of(task).filter(|_| interface == Interface::Rust);
+    let floor_of = |task| floor_of(task).filter(|_| has_floor);
     let mut buffers = library::Buffers::for_tasks(tasks);
     let mut first = None;
     if let Some(&task) = tasks.first().filter(|task| task.case.work == Work::First) {
