@@ -173,6 +173,7 @@ fn a_peer_whose_ethernet_address_changes_is_found_again() {
     as_rank(|endpoint| {
         all_to_all(endpoint, 10, 1000)?;
         if endpoint.rank() == Rank(1) {
+            drop_on_bridge("ip daddr 198.18.0.2 ether daddr != 02:00:00:00:00:99 drop");
             // The announcement is what a failover would send.
             shell(
                 "echo 1 > /proc/sys/net/ipv4/conf/eth0/arp_notify; ip link set eth0 address 02:00:00:00:00:99",
@@ -181,9 +182,6 @@ fn a_peer_whose_ethernet_address_changes_is_found_again() {
         (0..10).try_for_each(|_| all_to_all(endpoint, 10, 1000))
     });
     let Some(rsh) = among_hosts("2") else { return };
-    drop_on_bridge(
-        "ip daddr 198.18.0.2 numgen inc mod 1000000 > 10 ether daddr != 02:00:00:00:00:99 drop",
-    );
     Job::of_this_test(&format!("-n 2 --driver xdp {}", across(&rsh, 2))).succeed();
 }
 
