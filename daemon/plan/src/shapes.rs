@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde::Serialize;
-use unisono_routes::{Graph, Node, Route, Router};
+use unisono_routes::{Graph, Hop, Node, Route, Router};
 
 use crate::design::{Design, Loads};
 use crate::layouts::{Pairs, ring, star, torus, tour, tree, used_mesh};
@@ -34,8 +34,7 @@ pub struct Figures {
 
 impl Figures {
     pub(crate) fn of(name: &'static str, model: &Model, graph: &Graph, worst: &Loads) -> Self {
-        let offer =
-            |hop: unisono_routes::Hop| model.offer_for(hop.from(), hop.to(), worst.on_link(hop));
+        let offer = |hop: Hop| model.offer_for(hop.from(), hop.to(), worst.on_link(hop));
         let carried =
             graph.links().map(|hop| (graph.load(hop) + graph.load(hop.reversed())) as f64);
         let degree = |node| graph.exits(node).len();
@@ -64,8 +63,8 @@ impl Figures {
 }
 
 /// Routes every flow by its shortest path with room, or with `overload` by its shortest.
-/// The routes are left out once they are too many.
-fn load(model: &Model, mut graph: Graph, overload: bool) -> Option<Design> {
+/// The routes are left out once they are too many. It gives up on an overload above `to_beat`.
+fn load(model: &Model, mut graph: Graph, overload: bool, to_beat: f64) -> Option<Design> {
     let (mut router, mut hops) = (Router::default(), 0);
     let mut routes = vec![Route::default(); model.demands.len()];
     for flow in model.heaviest_first() {
@@ -80,6 +79,12 @@ fn load(model: &Model, mut graph: Graph, overload: bool) -> Option<Design> {
             Route { path: router.path_by(&graph, demand.from, demand.to, toll)?, backup: None }
         };
         graph.add_load(&route.path, demand.rate);
+        let is_beaten = |&hop: &Hop| {
+            graph.load(hop) > graph.capacity(hop.link()) && model.rate_of(graph.load(hop)) > to_beat
+        };
+        if overload && route.path.hops().iter().any(is_beaten) {
+            return None;
+        }
         hops += route.path.hops().len() + route.backup.as_ref().map_or(0, |it| it.hops().len());
         if hops <= MAX_KEPT_HOPS && !overload {
             routes[flow] = route;
@@ -91,13 +96,19 @@ fn load(model: &Model, mut graph: Graph, overload: bool) -> Option<Design> {
     Some(Design { graph, routes })
 }
 
-fn assess(name: &'static str, model: &Model, pairs: Pairs) -> Option<(Figures, Option<Found>)> {
+fn assess(
+    name: &'static str,
+    model: &Model,
+    pairs: Pairs,
+    to_beat: f64,
+) -> Option<(Figures, Option<Found>)> {
     let mut graph = model.empty_graph();
     let pairs = pairs.into_iter().filter(|(a, b)| a != b).map(|(a, b)| (a.min(b), a.max(b)));
     for (a, b) in pairs.collect::<BTreeSet<_>>() {
         graph.add_link(a, b, model.offer_for(a, b, BOUNDLESS).map_or(0, |offer| offer.capacity));
     }
-    let design = load(model, graph.clone(), false).or_else(|| load(model, graph, true))?;
+    let design =
+        load(model, graph.clone(), false, to_beat).or_else(|| load(model, graph, true, to_beat))?;
     let mut figures = Figures::of(name, model, &design.graph, &design.worst_loads(model));
     let is_routed = !design.routes.is_empty();
     if model.problem.survive && !is_routed {
@@ -115,11 +126,17 @@ pub fn compare(model: &Model) -> (Vec<Figures>, Option<Found>) {
     let talkers: Vec<_> = model.nodes().filter(|&node| !model.partners[node].is_empty()).collect();
     let toured = tour(model, &talkers, 0);
     // A spanning tree is not shown, but where capacity is ample it is hard to beat.
-    let tree = (!model.problem.survive).then(|| assess("tree", model, tree(model))?.1);
+    let tree =
+        (!model.problem.survive).then(|| assess("tree", model, tree(model), f64::INFINITY)?.1);
     let mut best = tree.flatten();
     let mut best_of = |name, layouts: Vec<Pairs>| {
+        let mut to_beat = f64::INFINITY;
         let figures = layouts.into_iter().filter_map(|pairs| {
-            let (figures, found) = assess(name, model, pairs)?;
+            let (figures, found) = assess(name, model, pairs, to_beat)?;
+            // Long paths are slow to route, and where all cost the same, only the least load shows.
+            if model.has_equal_distances() && model.capacities.len() == 1 {
+                to_beat = to_beat.min(figures.max_load);
+            }
             let rank = |found: &Found| (found.cost.to_bits(), found.carried.to_bits());
             best = best.take().into_iter().chain(found).min_by_key(rank);
             Some(figures)
@@ -128,9 +145,9 @@ pub fn compare(model: &Model) -> (Vec<Figures>, Option<Found>) {
         figures.min_by_key(rank).expect("each shape joins the ends of every flow")
     };
     let mut figures = vec![
-        best_of("ring", vec![ring(talkers.iter().copied()), ring(toured.iter().copied())]),
+        best_of("ring", vec![ring(toured.iter().copied()), ring(talkers.iter().copied())]),
         best_of("star", vec![star(model, &talkers)]),
-        best_of("torus", vec![torus(&talkers), torus(&toured)]),
+        best_of("torus", vec![torus(&toured), torus(&talkers)]),
     ];
     let used = used_mesh(model, &talkers);
     let mut mesh = best_of("full mesh", vec![used.clone()]);

@@ -28,6 +28,9 @@ use trial::Walk;
 
 /// Steps for each unit of a problem's size, which is the geometric mean of its nodes and flows.
 const STEPS_PER_SIZE: f64 = 220_000.0;
+/// Past this size steps grow more slowly: each takes longer, as the network outgrows the cache, and
+/// more of them gain next to nothing.
+const LARGE_SIZE: f64 = 1024.0;
 /// Costs that differ by less than this share are the same.
 const ROUNDING: f64 = 1e-9;
 
@@ -60,7 +63,8 @@ pub fn search(
     report: &mut dyn FnMut(Progress),
 ) -> Result<Design, Error> {
     let size = ((model.nodes().len() * model.demands.len()) as f64).sqrt();
-    let budget = (STEPS_PER_SIZE * settings.effort * size.max(25.0)) as u64;
+    let paid_size = size.max(25.0) / (size / LARGE_SIZE).max(1.0).cbrt();
+    let budget = (STEPS_PER_SIZE * settings.effort * paid_size) as u64;
     let mut search =
         Search { best: known, bound, spent: 0, budget, complaint: String::new(), report };
     let mut rng = Rng::with_seed(settings.seed);
