@@ -78,16 +78,16 @@ fn mistakes_get_a_message_that_names_them() {
 #[test]
 fn a_sweep_sorts_the_rows_of_each_interface_by_their_gain() {
     let arguments = "compare --sweep --driver shm --only mpich --interface async,mpi --rounds 1 \
-        --work exchange,probe,unexpected --json";
+        --work exchange,probe,unexpected,startup --json";
     let output = Command::new(BENCH).args(arguments.split(' ')).output().unwrap();
     let complaints = String::from_utf8_lossy(&output.stderr).into_owned();
-    // Beside other tests the floor may never hold still, and MPICH may be missing.
-    if !output.status.success() {
+    // Only CI is sure to have MPICH.
+    if !output.status.success() && std::env::var_os("CI").is_none() {
         return assert!(complaints.contains("nothing was compared"), "{complaints}");
     }
     let rows = json_lines(output);
     let gain = |row: &Value| row["peer_ns"].as_f64().unwrap() / row["p50_ns"].as_f64().unwrap();
-    assert!(rows.iter().map(gain).is_sorted(), "{rows:?}");
+    assert!(rows.len() >= 2 && rows.iter().map(gain).is_sorted(), "{rows:?}");
     assert!(rows.iter().all(|row| row["driver"] == "shm"), "{rows:?}");
     assert!(!complaints.contains("leaving out"), "{complaints}");
 }
