@@ -66,7 +66,7 @@ pub fn of<'a>(row: &'a [Figures], library: &str) -> Option<&'a Figures> {
 
 pub fn table(header: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -> Table {
     let mut table = Table::new();
-    table.load_preset(presets::ASCII_MARKDOWN).set_header(header).add_rows(rows);
+    table.load_style(presets::ASCII_MARKDOWN).set_header(header).add_rows(rows);
     table
         .column_iter_mut()
         .skip(1)

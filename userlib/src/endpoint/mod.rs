@@ -14,7 +14,6 @@ pub(crate) use receive::unless_timed_out;
 pub use request::{Completion, RecvStorage, Request, SendStorage, Storage};
 pub use scope::Scope;
 
-use crate::future::flight::attempt_end;
 use crate::job::Control;
 use crate::protocol::{Engine, OpId};
 use crate::station::{Attempt, Keeper, Look, Patience, Shared, Visit};
@@ -172,7 +171,7 @@ impl Visit<'_> {
             if look == Look::Stalled && engine.core.is_deadlocked(id) {
                 engine.core.break_deadlock(id);
             }
-            attempt_end(engine, id)
+            Attempt::to_end(engine, id)
         };
         self.wait(patience, attempt).is_some()
     }

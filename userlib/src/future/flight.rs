@@ -97,13 +97,6 @@ impl Visit<'_> {
     }
 }
 
-/// Makes progress until an operation is done.
-#[inline(always)]
-pub fn attempt_end(engine: &mut Engine<Lanes>, id: OpId) -> Attempt<()> {
-    let has_moved = !engine.core.is_done(id) && engine.progress_for(id);
-    if engine.core.is_done(id) { Attempt::Done(()) } else { Attempt::Pending(has_moved) }
-}
-
 impl Flight {
     /// Waits for the send's result, which is given once. It is `None` at the deadline.
     pub async fn end(
@@ -113,7 +106,7 @@ impl Flight {
         deadline: Option<Instant>,
     ) -> Option<Result<()>> {
         let interest = Interest::End(self.id);
-        let attempt = |engine: &mut Engine<Lanes>, _| match attempt_end(engine, self.id) {
+        let attempt = |engine: &mut Engine<Lanes>, _| match Attempt::to_end(engine, self.id) {
             Attempt::Done(()) => Attempt::Done(self.withdraw(engine)),
             Attempt::Pending(has_moved) => Attempt::Pending(has_moved),
         };

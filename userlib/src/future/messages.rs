@@ -1,6 +1,6 @@
 //! Futures for tagged messages, the same on an endpoint and on a shared one.
 
-use super::flight::{self, attempt_end};
+use super::flight;
 use super::until::{Manner, until};
 use super::whole::{self, Receipt};
 use super::{Reach, SharedEndpoint};
@@ -186,7 +186,7 @@ macro_rules! futures_of {
             /// request, which stays in flight if the future is dropped.
             pub async fn ready<B: Storage>(&self, request: &mut Request<B>) {
                 if let Some(id) = self.reach(|endpoint| endpoint.op_of(request)) {
-                    let attempt = |engine: &mut _, _| attempt_end(engine, id);
+                    let attempt = |engine: &mut _, _| Attempt::to_end(engine, id);
                     until(self, Manner::Polled, Interest::End(id), None, attempt).await;
                 }
             }

@@ -206,7 +206,6 @@ impl Pending<'_> {
     }
 }
 
-/// Frees the stage of an operation that nobody waits for.
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
         match self.staged.take() {

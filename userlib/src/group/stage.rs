@@ -114,6 +114,7 @@ impl Staged {
     }
 }
 
+/// Frees the stage of an operation that nobody waits for.
 struct Orphan(*mut Stage);
 
 // SAFETY: a stage is plain bytes, and this is its one owner.

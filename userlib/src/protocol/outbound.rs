@@ -147,19 +147,8 @@ impl<T: Transport> Engine<T> {
         is_sent
     }
 
-    fn emit_offer(
-        &mut self,
-        kind: Kind,
-        key: Key,
-        len: usize,
-        location: Location,
-        handle: u32,
-    ) -> bool {
-        self.emit_offer_with(kind, key, len, location, handle, &[])
-    }
-
     #[inline]
-    fn emit_offer_with(
+    fn emit_offer(
         &mut self,
         kind: Kind,
         key: Key,
@@ -208,7 +197,7 @@ impl<T: Transport> Engine<T> {
             }
             Outgoing::Send(id) => id,
             Outgoing::Retract(key, handle) => {
-                return self.emit_offer(Kind::Retract, key, 0, Location::default(), handle)
+                return self.emit_offer(Kind::Retract, key, 0, Location::default(), handle, &[])
                     && self.core.peers[rank.index()].outbox.pop_front().is_some();
             }
         };
@@ -269,7 +258,7 @@ impl<T: Transport> Engine<T> {
                 None => Location::default(),
             },
         };
-        self.emit_offer(Kind::Announce, key, len, location, id).then_some(State::Offered)
+        self.emit_offer(Kind::Announce, key, len, location, id, &[]).then_some(State::Offered)
     }
 
     /// Sends an eager message's offer with its first piece.
@@ -283,7 +272,7 @@ impl<T: Transport> Engine<T> {
                 op.region.get(0, next_piece(&self.transport, op, BEGIN_OFFSET, usize::MAX))
             },
         };
-        self.emit_offer_with(Kind::Begin, op.key, op.len, Location::default(), handle, piece)
+        self.emit_offer(Kind::Begin, op.key, op.len, Location::default(), handle, piece)
             .then_some(())?;
         let op = self.core.op(id);
         op.moved = piece.len();
@@ -317,7 +306,7 @@ impl<T: Transport> Engine<T> {
         let location =
             Location { segment: block.segment().id().into(), offset: block.offset().into() };
         if self.transport.share(key.peer, block.segment()).is_ok()
-            && self.emit_offer(Kind::Handover, key, len, location, handle)
+            && self.emit_offer(Kind::Handover, key, len, location, handle, &[])
         {
             block.hand_over();
             return Ok(());

@@ -3,7 +3,7 @@
 use super::grace::Grace;
 use super::pace::SLOW_TICK;
 use super::{PARKED, Shared, Station, Visit};
-use crate::protocol::{Core, Engine};
+use crate::protocol::{Core, Engine, OpId};
 use std::mem::MaybeUninit;
 use std::time::Instant;
 use unisono_drivers::lanes::Lanes;
@@ -64,6 +64,13 @@ pub enum Attempt<R> {
 }
 
 impl Attempt<()> {
+    /// Makes progress until an operation is done.
+    #[inline(always)]
+    pub fn to_end(engine: &mut Engine<Lanes>, id: OpId) -> Self {
+        let has_moved = !engine.core.is_done(id) && engine.progress_for(id);
+        if engine.core.is_done(id) { Self::Done(()) } else { Self::Pending(has_moved) }
+    }
+
     /// Makes progress until `condition` holds.
     #[inline]
     pub fn when(engine: &mut Engine<Lanes>, condition: impl Fn(&Engine<Lanes>) -> bool) -> Self {
