@@ -10,6 +10,12 @@ use std::rc::Rc;
 use unisono_uapi::Rank;
 use unisono_uapi::control::JobKey;
 
+/// The seeds that a simulation is run with: `usual` many, or as many as `UNISONO_TEST_SEEDS` says.
+pub fn seeds(usual: u64) -> std::ops::Range<u64> {
+    let count = std::env::var("UNISONO_TEST_SEEDS").ok();
+    0..count.map_or(usual, |count| count.parse().expect("UNISONO_TEST_SEEDS is a number"))
+}
+
 /// What the network does to datagrams. Each chance is from 0 to 1.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Faults {

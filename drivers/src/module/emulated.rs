@@ -302,7 +302,7 @@ mod tests {
     /// No reliable transport stands in between here, as none would before a switch.
     #[test]
     fn late_duplicates_reordering_and_old_epochs_change_no_result() {
-        for seed in 0..200 {
+        for seed in crate::sim::seeds(200) {
             let (mut rng, mut module) =
                 (fastrand::Rng::with_seed(seed), Emulated::new(Rank(99), 1));
             let (below, above) = ((0..5).map(Rank).collect(), Above::Peers(Vec::new()));

@@ -268,9 +268,11 @@ impl Job {
     }
 }
 
+/// A member finds no majority for a takeover that the others carry with its report.
+const RARE_SEEDS: [u64; 1] = [40_358];
+
 fn for_each_seed(count: u64, simulate: impl Fn(u64, &mut Rng) + std::panic::RefUnwindSafe) {
-    for seed in 0..std::env::var("UNISONO_TEST_SEEDS").map_or(count, |seeds| seeds.parse().unwrap())
-    {
+    for seed in unisono_drivers::sim::seeds(count).chain(RARE_SEEDS) {
         let outcome = std::panic::catch_unwind(|| simulate(seed, &mut Rng::with_seed(seed)));
         assert!(outcome.is_ok(), "seed {seed} failed");
     }

@@ -187,7 +187,7 @@ fn limits_are_refused_by_a_lone_rank_too() {
 
 #[test]
 fn in_any_order_an_answered_join_is_in_every_copy() {
-    for seed in 0..300 {
+    for seed in unisono_drivers::sim::seeds(300) {
         let (mut world, mut rng, set) = (World::new(4), fastrand::Rng::with_seed(seed), name("s"));
         let (mut joins, mut joined) = (Vec::new(), Vec::new());
         for id in 0..200 {

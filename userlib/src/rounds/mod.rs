@@ -21,10 +21,10 @@ use seat::{Seat, Standing, slot};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use unisono_drivers::Nanos;
-use unisono_drivers::module::{Emulated, Fault, Module, Outlet};
+use unisono_drivers::module::{Emulated, Fault, Module};
 use unisono_uapi::Rank;
 use unisono_uapi::frame::Location;
-use unisono_uapi::group::{self, Head, Plug, Topic};
+use unisono_uapi::group::{Head, Topic};
 use zerocopy::FromBytes;
 
 /// The groups for which one rank's or daemon's module has slots.
@@ -95,10 +95,7 @@ impl Switchboard {
         let Some(seat) = self.seats.get_mut(&group) else { return };
         let wiring = seat.circuit.wiring(group, seat.epoch, seat.own);
         let neighbours = wiring.ports();
-        if let Some(daemon) = seat.circuit.daemon(seat.epoch).filter(|it| neighbours.contains(it)) {
-            let plug = Plug { members: wiring.members, ports: seat.circuit.top() };
-            self.mail.emit(daemon, seat.head(Topic::Plug, seat.got), &group::encode(&plug));
-        }
+        seat.plug(&mut self.mail);
         seat.standing = Standing::Wired;
         seat.lacks_module = self.module.admit(wiring, seat.got).is_err();
         let (epoch, open) = (seat.epoch, seat.got..seat.sent);
@@ -111,7 +108,7 @@ impl Switchboard {
     }
 
     /// Contributes the bundle that `fill` writes to the next round. The caller must be done with
-    /// the result of the round [`SLOTS`](group::SLOTS) before.
+    /// the result of the round [`SLOTS`](unisono_uapi::group::SLOTS) before.
     pub fn contribute(&mut self, group: u64, fill: impl FnOnce(&mut Vec<u8>)) {
         let Some(seat) = self.seats.get_mut(&group) else { return };
         let round = seat.sent;
@@ -203,10 +200,7 @@ impl Switchboard {
         let Some(seat) = seat else { return };
         seat.standing = Standing::Fenced;
         self.module.dismiss(group);
-        let daemon = seat.circuit.daemon(seat.epoch);
-        if let Some(daemon) = daemon.filter(|_| seat.circuit.top().contains(&self.rank)) {
-            self.mail.emit(daemon, seat.head(Topic::Unplug, 0), &[]);
-        }
+        seat.unplug(&mut self.mail);
     }
 
     /// Takes a whole note.

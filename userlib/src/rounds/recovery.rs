@@ -32,6 +32,12 @@ impl Seat {
         self.shrink.get_or_insert_with(|| Council::new(self.own, self.circuit.size(), |_| {}))
     }
 
+    fn tell_ports_of_failure(&self, culprit: Rank, mail: &mut impl Outlet) {
+        let (head, body) = (self.head(Topic::Failure, 0), group::encode(&culprit));
+        let ports = self.circuit.wiring(self.group, self.epoch, self.own).ports();
+        ports.into_iter().filter(|&it| it != self.rank()).for_each(|it| mail.emit(it, head, &body));
+    }
+
     /// Adopts what a takeover has found. Fails with the rank that keeps the group from going on.
     fn adopt(
         &mut self,
@@ -199,6 +205,7 @@ impl Switchboard {
         let gone = gone.map(|member| members[member as usize]);
         (seat.takeovers, seat.shrink) = (takeovers, shrink);
         let Some(outcome) = outcome.filter(|_| seat.standing == Standing::Fenced) else { return };
+        let others_may_go_on = outcome.is_err() && seat.circuit.has_modules(seat.epoch);
         let culprit = match seat.adopt(outcome, gone) {
             Ok(()) if seat.circuit.has_modules(seat.epoch) => {
                 seat.epoch += 1;
@@ -212,11 +219,15 @@ impl Switchboard {
         seat.fail(seat.got, culprit);
         // A neighbour that the chair could not reach still waits for this member's module, perhaps
         // even for results that were adopted here.
-        let (head, body) = (seat.head(Topic::Failure, 0), group::encode(&culprit));
-        let ports = seat.circuit.wiring(group, seat.epoch, seat.own).ports();
-        ports
-            .into_iter()
-            .filter(|&it| it != self.rank)
-            .for_each(|it| self.mail.emit(it, head, &body));
+        seat.tell_ports_of_failure(culprit, &mut self.mail);
+        if others_may_go_on {
+            // They may have carried the takeover with this member's report, and then count on it in
+            // the next epoch: for its contributions, and in any further council.
+            seat.epoch += 1;
+            seat.plug(&mut self.mail);
+            seat.tell_ports_of_failure(culprit, &mut self.mail);
+            seat.unplug(&mut self.mail);
+            self.replay(group);
+        }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use unisono_drivers::module::Outlet;
 use unisono_uapi::Rank;
 use unisono_uapi::frame::Location;
-use unisono_uapi::group::{self, Head, SLOTS, Topic};
+use unisono_uapi::group::{self, Head, Plug, SLOTS, Topic};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
@@ -83,6 +83,29 @@ impl Seat {
         Head::new(topic, self.group, self.epoch, round)
     }
 
+    /// This member's rank in the job.
+    pub fn rank(&self) -> Rank {
+        self.circuit.members[self.own as usize]
+    }
+
+    /// The daemon's module of this epoch, if this member is right below it.
+    fn daemon_above(&self) -> Option<Rank> {
+        self.circuit.daemon(self.epoch).filter(|_| self.circuit.top().contains(&self.rank()))
+    }
+
+    pub fn plug(&self, mail: &mut Mail) {
+        if let Some(daemon) = self.daemon_above() {
+            let plug = Plug { members: self.circuit.size(), ports: self.circuit.top() };
+            mail.emit(daemon, self.head(Topic::Plug, self.got), &group::encode(&plug));
+        }
+    }
+
+    pub fn unplug(&self, mail: &mut Mail) {
+        if let Some(daemon) = self.daemon_above() {
+            mail.emit(daemon, self.head(Topic::Unplug, 0), &[]);
+        }
+    }
+
     pub fn fate(&self, rank: Rank, fates: &HashMap<Rank, Fate>) -> Option<Fate> {
         if self.absent.contains(&rank) { Some(Fate::Lost) } else { fates.get(&rank).copied() }
     }
@@ -109,7 +132,7 @@ impl Seat {
 
     /// Takes what the module inside this member sends, and mails what is for others.
     pub fn outlet<'a>(&'a mut self, mail: &'a mut Mail) -> impl Outlet + 'a {
-        let rank = self.circuit.members[self.own as usize];
+        let rank = self.rank();
         move |to: Rank, head: Head, body: &[u8]| match head.topic() {
             _ if to != rank => mail.emit(to, head, body),
             Some(Topic::Result) => self.deliver(head.round.get(), body, rank),

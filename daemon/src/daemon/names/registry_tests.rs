@@ -45,7 +45,7 @@ fn nodes_that_claim_at_once_never_share_a_rank_and_all_get_one() {
         Ask(Ticket, Vec<usize>, Vec<Seat>),
         Hold(Rank),
     }
-    for seed in 0..500 {
+    for seed in unisono_drivers::sim::seeds(500) {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut nodes = [(); NODES].map(|()| Registry::default());
         let mut steps = [(); NODES].map(|()| Step::Claim);

@@ -196,7 +196,7 @@ fn a_peer_that_ignores_its_credit_or_its_cap_is_cut_off() {
 fn no_frame_panics_an_engine_or_reaches_outside_a_buffer() {
     const GUARD: usize = 64;
     let mut cut_off = 0;
-    for seed in 0..5000 {
+    for seed in unisono_drivers::sim::seeds(5000) {
         let mut rng = Rng::with_seed(seed);
         let mut engines = [Engine::of(SENDER), Engine::of(RECEIVER)];
         engines[0].core.peers[1].credit = rng.i64(0..2000);

@@ -210,8 +210,7 @@ fn simulate(seed: u64) -> (Nanos, u64) {
 
 #[test]
 fn each_message_arrives_once_whole_and_in_order_with_up_to_a_fifth_lost() {
-    let seeds = std::env::var("UNISONO_TEST_SEEDS").map_or(1200, |seeds| seeds.parse().unwrap());
-    for seed in 0..seeds {
+    for seed in unisono_drivers::sim::seeds(1200) {
         assert!(std::panic::catch_unwind(|| simulate(seed)).is_ok(), "seed {seed} failed");
     }
 }
