@@ -292,7 +292,8 @@ impl Shm {
                 Mail::Letter(letter, file) if letter.kind == LETTER_SEGMENT => {
                     let (id, blocks, bytes) =
                         (letter.id.get(), letter.count.get(), letter.bytes.get());
-                    match Segment::adopt(id, blocks, bytes, file).doing("mapping its buffers") {
+                    match Segment::adopt(peer, id, blocks, bytes, file).doing("mapping its buffers")
+                    {
                         Ok(segment) => sink.segment(segment),
                         Err(error) => self.break_off(peer, error),
                     }

@@ -1,10 +1,11 @@
 //! An endpoint's library buffers: the segments it made, and those that peers have shared.
 
 use super::{Block, Segment};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
+use unisono_uapi::Rank;
 
 const SMALLEST_BLOCK: usize = 64;
 /// A size's first segment holds this much, and each further one doubles the number of blocks, so
@@ -70,6 +71,8 @@ pub struct Heap {
     idle_bytes: usize,
     by_id: HashMap<u64, Arc<Segment>>,
     by_address: BTreeMap<usize, Arc<Segment>>,
+    /// For each segment of another's making, the peers that have passed it and so may name it.
+    senders: HashMap<u64, HashSet<Rank>>,
 }
 
 impl Heap {
@@ -118,11 +121,25 @@ impl Heap {
 
     /// Remembers a segment, unless it is known already.
     pub fn adopt(&mut self, segment: Segment) -> &Arc<Segment> {
-        self.by_id.entry(segment.id()).or_insert_with(|| {
+        let sender = segment.sender;
+        let known = self.by_id.entry(segment.id()).or_insert_with(|| {
             let segment = Arc::new(segment);
             self.by_address.insert(segment.address(), segment.clone());
             segment
-        })
+        });
+        if known.sender.is_some() {
+            self.senders.entry(known.id()).or_default().extend(sender);
+        }
+        known
+    }
+
+    /// Lets go of the segments that only `peer` could name. Their blocks stay valid.
+    pub fn forget(&mut self, peer: Rank) {
+        let unused =
+            self.senders.extract_if(|_, senders| senders.remove(&peer) && senders.is_empty());
+        for segment in unused.filter_map(|(id, _)| self.by_id.remove(&id)) {
+            self.by_address.remove(&segment.address());
+        }
     }
 
     /// The segment called `id`.
@@ -174,6 +191,26 @@ mod tests {
         drop(block);
         let (first, second) = (heap.alloc(64).unwrap(), heap.alloc(64).unwrap());
         assert_ne!(first.start(), second.start());
+    }
+
+    #[test]
+    fn a_segment_goes_with_the_last_peer_that_passed_it_and_its_last_block() {
+        let (mut maker, mut heap) = (Heap::default(), Heap::default());
+        let (theirs, ours) = (maker.alloc(64).unwrap(), heap.alloc(64).unwrap());
+        for (segment, sender) in [(theirs.segment(), 1), (theirs.segment(), 2), (ours.segment(), 1)]
+        {
+            let file = segment.file().try_clone_to_owned().unwrap();
+            heap.adopt(
+                Segment::adopt(Rank(sender), segment.id(), segment.blocks(), 64, file).unwrap(),
+            );
+        }
+        heap.forget(Rank(1));
+        let mapped = Arc::downgrade(heap.segment(theirs.segment().id()).unwrap());
+        let held = Block::take_over(&mapped.upgrade().unwrap(), theirs.offset(), 64);
+        heap.forget(Rank(2));
+        assert_eq!(mapped.strong_count(), 1);
+        drop(held);
+        assert!(mapped.upgrade().is_none() && heap.segment(ours.segment().id()).is_some());
     }
 
     #[test]

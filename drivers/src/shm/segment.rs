@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use unisono_uapi::Rank;
 use unisono_uapi::shm::{SEGMENT_ALIGN, SEGMENT_FREED, SEGMENT_LINKS, SEGMENT_RELEASES};
 
 /// Blocks of one size. Whoever holds a block frees it; the segment's maker reuses it.
@@ -17,6 +18,8 @@ pub struct Segment {
     mapping: Mapping,
     /// Kept so that any holder can pass a block on to a third rank.
     file: OwnedFd,
+    /// The peer that first passed it here, unless it was made here.
+    pub(super) sender: Option<Rank>,
 }
 
 fn first_block(blocks: u32) -> usize {
@@ -38,13 +41,19 @@ impl Segment {
         let (mapping, file) =
             Mapping::create("unisono-buffers", total_bytes(blocks, block_bytes)?)?;
         let id = u64::from_le_bytes(crate::random()?) | 1;
-        Ok(Self { id, blocks, block_bytes, mapping, file })
+        Ok(Self { id, blocks, block_bytes, mapping, file, sender: None })
     }
 
-    pub(super) fn adopt(id: u64, blocks: u32, block_bytes: u64, file: OwnedFd) -> io::Result<Self> {
+    pub(super) fn adopt(
+        sender: Rank,
+        id: u64,
+        blocks: u32,
+        block_bytes: u64,
+        file: OwnedFd,
+    ) -> io::Result<Self> {
         let block_bytes = usize::try_from(block_bytes).map_err(io::Error::other)?;
         let mapping = Mapping::adopt(file.as_fd(), total_bytes(blocks, block_bytes)?)?;
-        Ok(Self { id, blocks, block_bytes, mapping, file })
+        Ok(Self { id, blocks, block_bytes, mapping, file, sender: Some(sender) })
     }
 
     /// The id by which all ranks know it. Never 0.

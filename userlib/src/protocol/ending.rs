@@ -239,6 +239,7 @@ impl Core {
             self.untold_failure.get_or_insert(rank);
         }
         self.lose_segment_peer(rank, is_new_failure);
+        self.clear_up_after(rank);
     }
 
     /// Stops receiving. Refusing what waits keeps two closing ranks from waiting for each other.

@@ -4,6 +4,7 @@
 //! `outbound` turns state into frames. `ending` has every way to stop short of success.
 
 mod bulk;
+mod departure;
 mod early;
 mod ending;
 mod guests;
@@ -20,7 +21,7 @@ mod receive;
 mod rejoin;
 mod report;
 mod scopes;
-pub(crate) mod segments;
+pub mod segments;
 mod send;
 mod snapshot;
 #[cfg(test)]

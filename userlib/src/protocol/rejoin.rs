@@ -44,6 +44,7 @@ impl<T: Transport> Engine<T> {
         }
         core.others_alive += 1;
         core.switchboard.replace(rank);
+        core.segments.replace(rank);
         core.has_group_work = true;
         core.to_forget.retain(|&other| other != rank);
         let mut queued = std::mem::take(&mut core.unexpected);

@@ -112,8 +112,9 @@ impl<'e> Segment<'e> {
         let mut visit = self.endpoint.visit();
         let least = len.get().saturating_add(HEADER_BYTES as u64);
         let file = visit.core.segments.take_file(self.id, self.view, least);
-        let buffers = visit.core.heap.segment(location.segment.get());
-        let start = buffers.and_then(|it| it.bytes_at(location.offset.get(), self.len));
+        let buffers = visit.core.heap.segment(location.segment.get()).cloned();
+        let start = buffers.as_ref().and_then(|it| it.bytes_at(location.offset.get(), self.len));
+        visit.core.segments.keep_mapped(self.view, buffers);
         let start = start.filter(|_| visit.transport.shares_memory(self.owner));
         self.mapped = file.map(Mapped::of_file).or(start.map(Mapped::of_program));
         answered

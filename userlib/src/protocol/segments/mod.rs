@@ -31,6 +31,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use unisono_drivers::Transport;
 use unisono_drivers::memory::Mapping;
+use unisono_drivers::shm;
 use unisono_uapi::Rank;
 use unisono_uapi::frame::Lead;
 use unisono_uapi::segment::{HEADER_CLOSED, Status, Verb};
@@ -44,6 +45,8 @@ pub type Waiter = fn(&dyn Fn(&mut Watch<'_>) -> bool);
 struct View {
     owner: Rank,
     mapping: Option<Arc<Mapping>>,
+    /// The library buffers that the segment lies in, which must stay mapped if their owner goes.
+    buffers: Option<Arc<shm::Segment>>,
     /// The first failure that the program has yet to hear of.
     error: Option<Error>,
 }
@@ -88,8 +91,13 @@ impl Segments {
     /// Makes a handle known, and returns its number.
     pub fn add_view(&mut self, owner: Rank) -> u64 {
         self.views_made += 1;
-        self.views.insert(self.views_made, View { owner, mapping: None, error: None });
+        self.views
+            .insert(self.views_made, View { owner, mapping: None, buffers: None, error: None });
         self.views_made
+    }
+
+    pub fn keep_mapped(&mut self, view: u64, buffers: Option<Arc<shm::Segment>>) {
+        self.views.entry(view).and_modify(|view| view.buffers = buffers);
     }
 
     pub fn remove_view(&mut self, view: u64) {
@@ -121,6 +129,11 @@ impl Segments {
     pub fn take_file(&mut self, segment: u64, view: u64, len: u64) -> Option<Arc<Mapping>> {
         let file = self.files.remove(&segment)?.filter(|file| file.size() as u64 >= len)?;
         Some(self.views.get_mut(&view)?.mapping.insert(Arc::new(file)).clone())
+    }
+
+    /// Another process has taken `rank`. It has mapped nothing, and may be on another host.
+    pub(super) fn replace(&mut self, rank: Rank) {
+        self.mappers.remove(&rank);
     }
 
     /// Whether no access has yet to leave.

@@ -1,5 +1,6 @@
 //! The engine without a process around it: in the simulator, and against a scripted peer.
 
+mod departure;
 mod scripted;
 mod segments;
 mod simulated;

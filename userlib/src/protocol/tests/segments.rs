@@ -165,3 +165,20 @@ fn a_holder_that_is_cut_off_and_has_the_segment_mapped_keeps_its_lock() {
     exchange(&mut user, &mut owner);
     assert_eq!(user.core.verdict(wait), Some((Status::Lost, NEIGHBOUR)));
 }
+
+#[test]
+fn a_holder_that_is_cut_off_loses_its_lock_if_only_its_ranks_earlier_process_had_mapped_it() {
+    let (mut user, mut owner) = (Engine::of(USER), owner_with_a_held_lock());
+    owner.peer_left(NEIGHBOUR, Gone::Died);
+    owner.peer_came(NEIGHBOUR, 100);
+    let mut successor = Engine::of(NEIGHBOUR);
+    ask_for_lock(&mut successor);
+    owner.hear(NEIGHBOUR, successor.sent_frames());
+    assert_eq!(owner.sent_frames().len(), 1);
+    let wait = ask_for_lock(&mut user);
+    exchange(&mut user, &mut owner);
+    assert_eq!(user.core.verdict(wait), None);
+    owner.peer_left(NEIGHBOUR, Gone::Broken("its host is silent".into()));
+    exchange(&mut user, &mut owner);
+    assert_eq!(user.core.verdict(wait), Some((Status::Inherited, NEIGHBOUR)));
+}
