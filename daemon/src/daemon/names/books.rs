@@ -242,6 +242,25 @@ mod tests {
     }
 
     #[test]
+    fn once_a_partition_heals_all_find_the_same_owner_of_a_name_that_was_given_twice() {
+        let (name, node) = (Name::new(Space::Mailbox, "a"), "[::1]:1".parse().unwrap());
+        let mut sides = [0, 1].map(|rank| {
+            let mut books = Books::default();
+            let book = books.seat(&job(), ticket(rank, 1 + u64::from(rank)), None, 0).unwrap();
+            book.table.apply(Rank(rank), &Request::Claim(name.clone(), 0), 0);
+            books
+        });
+        let owner = |books: &mut Books| books.of(&job()).unwrap().table.holder(&name).unwrap().rank;
+        let summaries = [1, 0].map(|side| sides[side].summary());
+        for (books, news) in sides.iter_mut().zip(summaries) {
+            news.into_iter().for_each(|news| books.learn(node, news, 0));
+            assert_eq!(owner(books), Rank(0));
+            books.evict(&job(), ticket(0, 1), 0);
+            assert_eq!(owner(books), Rank(1));
+        }
+    }
+
+    #[test]
     fn a_rank_s_earlier_holder_keeps_no_names_whatever_the_order_of_the_news() {
         let (name, node) = (|text| Name::new(Space::Mailbox, text), "[::1]:1".parse().unwrap());
         let claim =
