@@ -2,13 +2,20 @@
 //!
 //! `scripts/fuzz` runs them under libFuzzer. `cargo test` runs them on seeded changes of those inputs.
 
+mod board;
 mod datagrams;
 mod engine;
 mod messages;
 mod notes;
+mod services;
 mod stream;
 mod texts;
+mod values;
 
+use serde::{Serialize, de::DeserializeOwned};
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::path::Path;
 use unisono_drivers::seal::{Identity, Party};
 use unisono_drivers::{Flush, Loss, Sink, Transport};
 use unisono_uapi::control::{FromRank, JobKey, ToRank};
@@ -17,7 +24,7 @@ use unisono_uapi::{Rank, cluster};
 
 /// One decoder under test.
 pub struct Target {
-    /// The name of its program.
+    /// What `scripts/fuzz` calls it.
     pub name: &'static str,
     /// Feeds it an input, and panics at a fault. Returns whether the input was taken for valid.
     pub run: fn(&[u8]) -> bool,
@@ -49,18 +56,14 @@ pub static TARGETS: &[Target] = &[
     engine::FRAMES,
     notes::NOTES,
     engine::RING,
+    services::NAMES,
+    services::MODULE,
+    services::SEGMENT_FRAMES,
+    values::LETTERS,
+    values::CHECKPOINT,
+    board::BOARD_MESSAGES,
+    board::BOARD_RECORDS,
 ];
-
-/// The whole of a libFuzzer program, for the target with the program's name.
-#[macro_export]
-macro_rules! program {
-    () => {
-        libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-            let target = $crate::TARGETS.iter().find(|it| it.name == env!("CARGO_BIN_NAME"));
-            (target.expect("each program has a target").run)(input);
-        });
-    };
-}
 
 /// The endpoint under test, and the one that the input speaks for.
 const OWN: Party = Party { rank: Rank(1), incarnation: 11 };
@@ -83,6 +86,23 @@ fn pieces(input: &[u8]) -> impl Iterator<Item = &[u8]> {
         rest = end.map(|end| &bytes[end + SEPARATOR.len()..]);
         Some(&bytes[..end.unwrap_or(bytes.len())])
     })
+}
+
+/// Shows `each` the pieces that are values in postcard, and returns whether all are.
+fn for_each_value<T: DeserializeOwned>(input: &[u8], mut each: impl FnMut(T)) -> bool {
+    pieces(input).filter(|piece| postcard::from_bytes(piece).map(&mut each).is_err()).count() == 0
+}
+
+fn join_values(values: impl IntoIterator<Item = impl Serialize>) -> Vec<u8> {
+    Vec::from_iter(values.into_iter().map(|it| postcard::to_stdvec(&it).unwrap())).join(SEPARATOR)
+}
+
+/// Shows `read` the path of a file that holds `bytes`.
+fn as_file<R>(bytes: &[u8], read: impl FnOnce(&Path) -> R) -> R {
+    let file = rustix::fs::memfd_create("input", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+    let mut file = std::fs::File::from(file);
+    file.write_all(bytes).unwrap();
+    read(format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref())
 }
 
 /// Whether an input's endpoints seal what they send, and the rest of it.

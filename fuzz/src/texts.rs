@@ -1,8 +1,6 @@
 //! The formats that are text.
 
-use crate::Target;
-use std::io::Write;
-use std::os::fd::AsRawFd;
+use crate::{Target, as_file};
 use unisono::settings::{self, DEFINITIONS};
 use unisono_daemon::decoders::{ClusterFile, Config, HostList, Hostfile};
 use unisono_uapi::pmi::Request;
@@ -104,12 +102,7 @@ pub const TASK_FILE: Target = Target {
 
 pub const SETTINGS_FILE: Target = Target {
     name: "settings_file",
-    run: |input| {
-        let file = rustix::fs::memfd_create("settings", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
-        let mut file = std::fs::File::from(file);
-        file.write_all(input).unwrap();
-        settings::read_file(format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref()).is_ok()
-    },
+    run: |input| as_file(input, |path| settings::read_file(path).is_ok()),
     seeds: || {
         let line = |setting: &settings::Definition| {
             format!("{} = {:?}\n", setting.name, setting.values.split('|').next().unwrap())

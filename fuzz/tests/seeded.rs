@@ -39,12 +39,3 @@ fn each_target_takes_its_seeds_and_survives_damaged_ones() {
         assert!((0..ROUNDS).filter(is_refused).count() > 0, "{name} refuses nothing");
     }
 }
-
-#[test]
-fn each_target_has_its_program() {
-    let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
-    for name in TARGETS.iter().map(|target| target.name) {
-        let path = format!("fuzz_targets/{name}.rs");
-        assert!(folder.join(&path).exists() && include_str!("../Cargo.toml").contains(&path));
-    }
-}

@@ -61,6 +61,14 @@ impl<S> Registry<S> {
         checkpoints.resume(&files, settings.resume, state)?;
         Ok(checkpoints)
     }
+
+    /// Loads one file, whichever job it is of. It is for the fuzz target.
+    #[doc(hidden)]
+    pub fn read_file(&self, path: &Path, state: &mut S) -> Result<(), Cause> {
+        let (mut reader, head) = Reader::open(path)?;
+        self.load(state, &head.parts, &mut reader)?;
+        reader.end(head.size).map(drop)
+    }
 }
 
 impl<S> Checkpoints<'_, S> {

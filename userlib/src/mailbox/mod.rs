@@ -33,6 +33,8 @@ mod tray;
 
 pub use address::{Address, MailboxId};
 pub use codec::Bytes;
+#[doc(hidden)]
+pub use codec::{decode, decode_into};
 pub use fault::Fault;
 pub use group::MailboxGroup;
 pub use inbox::Mailbox;

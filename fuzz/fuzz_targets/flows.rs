@@ -1,3 +1,0 @@
-//! See [`unisono_fuzz::TARGETS`].
-#![no_main]
-unisono_fuzz::program!();
