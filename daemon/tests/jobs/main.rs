@@ -23,6 +23,7 @@ mod progress;
 mod puppet;
 mod scale;
 mod segments;
+mod soak;
 mod spawning;
 mod ssh;
 mod status;
