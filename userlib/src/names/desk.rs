@@ -2,7 +2,7 @@
 
 use super::Table;
 use foldhash::HashMap;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 use unisono_drivers::Nanos;
 use unisono_uapi::Rank;
@@ -11,6 +11,8 @@ use unisono_uapi::names::*;
 /// How long after the service's news was read a copy of a set can be trusted. It is well within
 /// the time for which the service holds a join back.
 const FRESH: Nanos = 100_000_000;
+/// How long a restarted daemon may take to hear of a member. By then its node would count as down.
+pub(super) const DOUBT: Nanos = 10_000_000_000;
 
 /// Stands for one request, until its answer is taken or it is abandoned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -40,6 +42,8 @@ struct Watch {
     /// The number of the question that began it.
     since: u64,
     copy: Option<Members>,
+    /// Members that a restarted service has not listed, and that stay until the doubt ends.
+    doubtful: BTreeSet<Holder>,
 }
 
 #[derive(Debug)]
@@ -72,6 +76,9 @@ pub struct Desk {
     watches: HashMap<Name, Watch>,
     changes: u64,
     read_at: Nanos,
+    /// The service is a daemon, which after a restart may answer before it has heard from the others.
+    pub(crate) may_hear_too_little: bool,
+    doubt_ends: Option<Nanos>,
 }
 
 impl Desk {
@@ -162,7 +169,8 @@ impl Desk {
                 self.held.remove(&request.opposite()?);
             }
             Request::Watch(set) => {
-                let begun = Watch { count: 0, since: number, copy: None };
+                let begun =
+                    Watch { count: 0, since: number, copy: None, doubtful: BTreeSet::new() };
                 let watch = self.watches.entry(set.clone()).or_insert(begun);
                 watch.count += 1;
                 return watch.copy.as_ref().map(|_| Answer::Done);
@@ -265,6 +273,22 @@ impl Desk {
     pub fn note_reading(&mut self, now: impl FnOnce() -> Nanos) {
         if !self.watches.is_empty() {
             self.read_at = now();
+            if self.doubt_ends.is_some_and(|end| end <= self.read_at) {
+                self.end_doubt();
+            }
+        }
+    }
+
+    /// The members that the service has still not heard of have left while it was away.
+    #[cold]
+    fn end_doubt(&mut self) {
+        (self.doubt_ends, self.changes) = (None, self.changes + 1);
+        for Watch { copy, doubtful, .. } in self.watches.values_mut() {
+            if let Some(copy) = copy {
+                copy.holders.retain(|member| !doubtful.contains(member));
+                copy.version = self.changes;
+            }
+            doubtful.clear();
         }
     }
 
@@ -280,14 +304,24 @@ impl Desk {
                 self.watches.retain(|_, watch| watch.since != number)
             }
             FromService::Answer(number, answer) => self.settle(number, answer),
-            FromService::Members(number, set, holders) => {
+            FromService::Members(number, set, mut holders) => {
                 // The copy for an earlier watch would not be kept up to date.
                 if let Some(watch) = self.watches.get_mut(&set).filter(|it| it.since <= number) {
+                    // Only a new service sends a second copy. A broadcast must not skip a member
+                    // that this one has yet to hear of.
+                    if let Some(old) = watch.copy.take().filter(|_| self.may_hear_too_little) {
+                        watch.doubtful.extend(old.holders);
+                        self.doubt_ends = Some(self.read_at + DOUBT);
+                    }
+                    watch.doubtful.retain(|member| holders.binary_search(member).is_err());
+                    holders.extend(&watch.doubtful);
+                    holders.sort();
                     watch.copy = Some(Members { version, holders });
                 }
             }
             FromService::Change { set, version: seen, member, is_in } => {
-                if let Some(copy) = self.watches.get_mut(&set).and_then(|it| it.copy.as_mut()) {
+                if let Some(Watch { copy: Some(copy), doubtful, .. }) = self.watches.get_mut(&set) {
+                    doubtful.remove(&member);
                     copy.version = version;
                     match (copy.holders.binary_search(&member), is_in) {
                         (Err(at), true) => copy.holders.insert(at, member),

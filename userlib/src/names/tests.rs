@@ -212,3 +212,22 @@ fn in_any_order_an_answered_join_is_in_every_copy() {
         assert!(joins.iter().all(|&(it, ticket)| world.answer(it.rank.index(), ticket).is_some()));
     }
 }
+
+#[test]
+fn a_member_that_a_restarted_daemon_has_yet_to_hear_of_stays_in_the_copy_for_a_while() {
+    let (mut world, set) = (World::new(3), name("s"));
+    world.ranks[0].desk.may_hear_too_little = true;
+    world.ranks[0].desk.tell(Request::Watch(set.clone()));
+    (1..3).for_each(|rank| world.ranks[rank].desk.tell(Request::Join(set.clone(), 7)));
+    world.settle();
+    world.restart();
+    let both = [holder(1, 7), holder(2, 7)];
+    while world.step(0) {}
+    assert_eq!(world.copy(0, &set).unwrap(), both);
+    // One is heard of late, and the other never.
+    while world.step(1) | world.step(0) {}
+    world.ranks[0].desk.note_reading(|| desk::DOUBT - 1);
+    assert_eq!(world.copy(0, &set).unwrap(), both);
+    world.ranks[0].desk.note_reading(|| desk::DOUBT);
+    assert_eq!(world.copy(0, &set).unwrap(), both[..1]);
+}

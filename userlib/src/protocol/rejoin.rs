@@ -58,7 +58,7 @@ impl<T: Transport> Engine<T> {
 impl Core {
     /// Makes this the engine of a named job, where nobody else has come yet.
     pub fn await_all(&mut self) {
-        self.is_open = true;
+        (self.is_open, self.names.may_hear_too_little) = (true, true);
         for (rank, peer) in (0..).map(Rank).zip(&mut self.peers) {
             peer.holders = u32::from(rank == self.rank);
         }
