@@ -300,7 +300,8 @@ impl<T: Transport> Engine<T> {
         self.groups().circles[key].has_shrunk = true;
         Some(outcome.map_err(|NoMajority { reached }| {
             // Others may yet carry a proposal that lists this member.
-            self.core.switchboard.stay_away(successor, &circuit.members);
+            let daemon = self.groups().daemons.first().copied();
+            self.core.switchboard.stay_away(successor, &circuit.members, daemon);
             self.advance_groups(Flush::All);
             Error::NoMajority { reached, size }
         }))

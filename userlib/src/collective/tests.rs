@@ -268,8 +268,8 @@ impl Job {
     }
 }
 
-/// A member finds no majority for a takeover that the others carry with its report.
-const RARE_SEEDS: [u64; 1] = [40_358];
+/// A member finds no majority for a takeover, or a shrink, that the others carry with its report.
+const RARE_SEEDS: [u64; 2] = [40_358, 51_664];
 
 fn for_each_seed(count: u64, simulate: impl Fn(u64, &mut Rng) + std::panic::RefUnwindSafe) {
     for seed in unisono_drivers::sim::seeds(count).chain(RARE_SEEDS) {

@@ -86,8 +86,11 @@ impl Switchboard {
         }
     }
 
-    /// Tells `members` that this rank will never join `group`.
-    pub fn stay_away(&mut self, group: u64, members: &[Rank]) {
+    /// Tells `members` that this rank will never join `group`, and the `daemon` whose module may wait for it.
+    pub fn stay_away(&mut self, group: u64, members: &[Rank], daemon: Option<Rank>) {
+        if let Some(daemon) = daemon {
+            self.mail.emit(daemon, Head::new(Topic::Absent, group, 0, 0), &[]);
+        }
         for &member in members.iter().filter(|&&member| member != self.rank) {
             tell_of_absence(&mut self.mail, member, group, self.rank);
         }

@@ -29,6 +29,14 @@ impl Switchboard {
                 self.unplug(group, from);
                 Ok(())
             }
+            Topic::Absent if !self.served.iter().any(|served| served.contains_key(&group)) => {
+                self.early.keep(from, head, body)
+            }
+            Topic::Absent => {
+                self.module.lose(group, from, &mut self.mail);
+                self.unplug(group, from);
+                Ok(())
+            }
             Topic::Contribution | Topic::Failure => {
                 self.module.take(from, head, body, &mut self.mail)
             }
@@ -56,6 +64,7 @@ impl Switchboard {
         let (gone, present): (Vec<_>, _) = ports.iter().partition(|it| self.fates.contains_key(it));
         served.insert(group, present);
         gone.into_iter().for_each(|port| self.module.lose(group, port, &mut self.mail));
+        self.replay(group);
         Ok(())
     }
 

@@ -172,9 +172,10 @@ fn a_holder_that_is_cut_off_loses_its_lock_if_only_its_ranks_earlier_process_had
     owner.peer_left(NEIGHBOUR, Gone::Died);
     owner.peer_came(NEIGHBOUR, 100);
     let mut successor = Engine::of(NEIGHBOUR);
-    ask_for_lock(&mut successor);
+    let first = ask_for_lock(&mut successor);
     owner.hear(NEIGHBOUR, successor.sent_frames());
-    assert_eq!(owner.sent_frames().len(), 1);
+    successor.hear(OWNER, owner.sent_frames());
+    assert_eq!(successor.core.verdict(first), Some((Status::Inherited, NEIGHBOUR)));
     let wait = ask_for_lock(&mut user);
     exchange(&mut user, &mut owner);
     assert_eq!(user.core.verdict(wait), None);
