@@ -28,6 +28,7 @@ static void *converse(void *argument) {
         CHECK(sum == thread * ranks);
         MPI_Comm_free(&fresh);
     }
+    free(out), free(in);
     return NULL;
 }
 
