@@ -300,7 +300,7 @@ impl Conductor {
     pub fn record(&mut self, kind: &str, line: String) {
         *self.tally.entry(kind.into()).or_default() += 1;
         self.diary.push_back(format!("{:7.2} s: {line}", self.began.elapsed().as_secs_f64()));
-        self.diary.drain(..self.diary.len().saturating_sub(100));
+        self.diary.drain(..self.diary.len().saturating_sub(300));
     }
 
     pub fn signal(&self, pid: u32, signal: Signal) {

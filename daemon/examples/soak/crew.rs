@@ -14,7 +14,7 @@ const LEADER: Rank = Rank(0);
 /// Tags in context 0. Each round has a context of its own, from 1.
 const HELLO: u64 = 0;
 const ROSTER: u64 = 1;
-const NEVER_SENT: u64 = 2;
+pub const NEVER_SENT: u64 = 2;
 const ROUNDS: u32 = 8;
 /// Longer than the conductor's patience.
 pub const FOREVER: Duration = Duration::from_secs(24 * 3600);

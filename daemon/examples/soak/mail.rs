@@ -1,6 +1,6 @@
 //! A round of mail: each member makes a mailbox, finds the others', and posts and broadcasts.
 
-use crate::crew::Epoch;
+use crate::crew::{Epoch, NEVER_SENT};
 use crate::payload::Payload;
 use crate::witness;
 use std::time::{Duration, Instant};
@@ -18,6 +18,9 @@ fn a_while() -> Instant {
 
 pub fn exchange(endpoint: &Endpoint, epoch: &Epoch, round: u32) -> Result<()> {
     let (own, mut peers) = (endpoint.rank(), epoch.others(endpoint));
+    // The library asks after a silent peer only while an operation depends on it, as no wait for a name does.
+    let _vigils: Vec<_> =
+        peers.iter().map(|&peer| endpoint.irecv(peer, NEVER_SENT, vec![0u8])).collect();
     let title = format!("{}.{round}", epoch.number);
     let payload =
         |from: Rank, index: u32| Payload::draw(&mut epoch.rng((round, from, index)), LONGEST);
