@@ -87,9 +87,11 @@ static void *update_concurrently(void *window) {
     Window *w = window;
     MPI_Aint at = w->starts[0];
     int64_t one = 1, ticket, last = -1;
-    long double wide = 1;
+    static const long double wide = 1; /* Padding travels too, so for memcheck it has a value. */
     double complex turn = I;
-    struct { double value; int index; } best[2] = {{me, me}, {-me, me}};
+    struct { double value; int index; } best[2];
+    memset(best, 0, sizeof best);
+    best[0].value = me, best[1].value = -me, best[0].index = best[1].index = me;
     for (int round = 0; round < ROUNDS; round++) {
         MPI_Fetch_and_op(&one, &ticket, MPI_INT64_T, 0, at, MPI_SUM, w->win);
         MPI_Accumulate(&wide, 1, MPI_LONG_DOUBLE, 0, at + 16, 1, MPI_LONG_DOUBLE, MPI_SUM, w->win);
