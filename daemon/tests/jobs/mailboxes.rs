@@ -70,7 +70,9 @@ impl Household<'_> {
             "join" => mailbox.unwrap().join("group")?,
             "post" => address.unwrap().post(word)?,
             "begin" => {
-                let post = address.unwrap().post_async(&Bytes(vec![0; LONG]));
+                // A plain post would be handed over whole.
+                let long = Bytes(vec![0; LONG]);
+                let post = address.unwrap().request_async::<String>(&long, late());
                 assert!(unisono::future::block_on_until(post, Instant::now()).is_err());
             }
             "ask" => return address.unwrap().request(word, late()),
