@@ -256,7 +256,7 @@ impl Board {
             effects.messages.push((from, FromBoard::Closed(id)));
             return self.close(now, entry, State::Failed, effects);
         }
-        (entry.state, entry.term) = (State::Running, entry.term + 1);
+        (entry.state, entry.term) = (State::Running, entry.term.saturating_add(1));
         self.change(Change::Entry(entry.clone()), effects);
         self.notices.remove(id);
         let Open { task, recorded, .. } = &self.open[&id];
@@ -265,7 +265,7 @@ impl Board {
             task.subtasks.iter().map(|it| it.text_bytes() + 3 * it.after.len()).sum();
         let beats_left = FIRST_BEATS + (bytes >> 20) as u32;
         self.leases.insert(id, Lease { leader: Some(from), beats_left });
-        let left = entry.deadline.map(|deadline| (entry.submitted + deadline).saturating_sub(now));
+        let left = entry.deadline.map(|it| entry.submitted.saturating_add(it).saturating_sub(now));
         let readers = self.notices.some_waiting(task.subtasks.len().min(MOST_INTRODUCTIONS));
         let (task, recorded) = (task.clone(), recorded.clone());
         let charter = Charter { entry, task, left, recorded, readers };
