@@ -130,7 +130,7 @@ impl Board {
     #[inline(always)]
     fn push(&mut self, size: usize, fill: impl FnOnce(&mut [u8])) {
         while self.sent.wrapping_sub(self.seen) as usize >= Self::depth(size) {
-            // Pairs with the last store in `pop`.
+            // Pairs with the store in `report`.
             self.seen = self.memory.word((1 - self.side) * self.half).load(Acquire);
             std::hint::spin_loop();
         }
@@ -164,7 +164,7 @@ impl Board {
         }
         for at in (payload..payload + size).step_by(SCRUBBED_PIECE) {
             let len = SCRUBBED_PIECE.min(payload + size - at);
-            // SAFETY: as in `push`; the other side waits for the store below before it writes here.
+            // SAFETY: as in `push`; the other side waits for a report before it writes here.
             unsafe {
                 self.memory.read(at, len, |piece| read(piece, round))?;
                 if trails || self.scrubs && size > SCRUBBED_PIECE {
@@ -175,8 +175,15 @@ impl Board {
         if trails {
             self.memory.word(cell + 4).store(0, Relaxed);
         }
-        self.memory.word(self.side * self.half).store(self.received, Release);
+        if !self.is_streaming || (self.received as usize).is_multiple_of(Self::depth(size) / 2) {
+            self.report();
+        }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn report(&self) {
+        self.memory.word(self.side * self.half).store(self.received, Release);
     }
 }
 
@@ -203,6 +210,7 @@ impl Pair for Board {
             false => (0..count).try_for_each(|round| self.recv(size, round)),
         };
         self.is_streaming = false;
+        self.report();
         result
     }
 }
