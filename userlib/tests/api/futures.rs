@@ -189,7 +189,8 @@ fn a_receive_dropped_in_mid_rendezvous_leaves_its_message_in_its_place() {
                 endpoint.send(1, 3, b"after")?;
                 meet(endpoint)?;
                 stand_still(endpoint, &barrier)?;
-                return Ok(endpoint.wait(long).map(drop)?);
+                endpoint.wait(long)?;
+                return meet(endpoint);
             }
             meet(endpoint)?;
             barrier.wait();
@@ -213,7 +214,8 @@ fn a_receive_dropped_in_mid_rendezvous_leaves_its_message_in_its_place() {
             }
             assert_eq!(room == payload(LONG), ending != "discard");
             assert_eq!(endpoint.recv_vec::<u8>(0, Any)?.1, b"after");
-            Ok(())
+            // Closing would not wait for the rest of a message that was discarded.
+            meet(endpoint)
         });
     }
 }
