@@ -140,8 +140,8 @@ impl<T: Transport> Bench<T> {
         if self.network.is_none() {
             // SAFETY: the transport keeps its descriptors open.
             let is_readable = |end: &T| unsafe { unix::sleep_on(&end.descriptors(), Some(0)) };
-            // A transport that asks for a mere nap is not ready to be woken.
-            let may_sleep = |end: &mut T| end.arm().is_none_or(|safe| safe >= 1_000_000);
+            // A transport that asks for a mere nap is not ready to be woken. RDMA's grow to 10 ms.
+            let may_sleep = |end: &mut T| end.arm().is_none_or(|safe| safe > 10_000_000);
             self.run_until(|bench| may_sleep(&mut bench.b) && !is_readable(&bench.b));
         }
         send(&mut self.a, B, b"wake").unwrap();
