@@ -25,7 +25,7 @@ pub mod verbs;
 pub use ids::{Context, Rank, Tag};
 
 /// The version of all layouts in this crate. Processes that differ in it refuse each other.
-pub const WIRE_VERSION: u8 = 2;
+pub const WIRE_VERSION: u8 = 3;
 
 /// The most ranks in one job.
 pub const MAX_RANKS: u32 = 1 << 16;

@@ -58,11 +58,12 @@ fn one_operation(group: &Group<'_>, seed: u64) -> Result<()> {
     };
     let own_part = |whole: Vec<u64>| whole[own * part..][..part].to_vec();
     // Members may differ in the form.
-    let run = |call: Call<'_>| match rng_of((seed, "form", own)).u8(..5) {
+    let run = |call: Call<'_>| match rng_of((seed, "form", own)).u8(..6) {
         0 => group.start(call).wait(),
         1 => block_on(group.run_async(call)),
         2 => group.run_until(call, Instant::now() + FOREVER),
-        _ => group.run(call),
+        3 => group.run(call),
+        _ => group.run_ahead(call),
     };
     let check = |expected: Vec<u64>, operation: &dyn Fn(&mut [u64]) -> Result<()>| {
         let mut found = vec![0; expected.len()];

@@ -143,7 +143,7 @@ impl Board {
         self.scrubs && len >= 8 << 10
     }
 
-    /// Readies `range` of `member`'s area for its next writer. The round must be complete, and no
+    /// Readies `range` of `member`'s area for its next writer. It must have posted the round, and no
     /// member may have a further use for those bytes.
     #[inline(always)]
     pub fn scrub(&self, round: u64, member: usize, range: Range<usize>) {
@@ -182,11 +182,17 @@ impl Board {
         *seen == self.layout.members
     }
 
-    /// Whether all others have posted `signature` for a complete round, and `declared` if given.
+    /// Whether what `members` have posted for `round` is `signature`, and `declared` if given.
     #[inline(always)]
-    pub fn all_say(&self, round: u64, signature: Signature, declared: Option<u64>) -> bool {
+    pub fn all_say(
+        &self,
+        round: u64,
+        members: Range<usize>,
+        signature: Signature,
+        declared: Option<u64>,
+    ) -> bool {
         let mut agree = true;
-        for member in 0..self.layout.members {
+        for member in members {
             if member != self.own {
                 let (theirs, length) = self.entry(round, member);
                 agree &= theirs == signature && declared.is_none_or(|declared| declared == length);
@@ -195,7 +201,7 @@ impl Board {
         agree
     }
 
-    /// What `member` has posted for a complete round: its signature and its declared length.
+    /// What `member` has posted for `round`: its signature and its declared length.
     #[inline(always)]
     pub fn entry(&self, round: u64, member: usize) -> (Signature, u64) {
         let [head, rest] = self.cell(round, member);
@@ -227,9 +233,9 @@ impl Board {
     }
 
     /// Whether a member that `round` waits for has last run on this thread's CPU, which is then
-    /// worth giving up. Those from `first` on are looked at.
+    /// worth giving up. Those `among` these are looked at.
     #[inline]
-    pub fn awaits_this_cpu(&self, round: u64, first: usize) -> bool {
+    pub fn awaits_this_cpu(&self, round: u64, among: Range<usize>) -> bool {
         // SAFETY: it has no preconditions. A failure is one more CPU, which all would share.
         let cpu = unsafe { libc::sched_getcpu() }.wrapping_add(2) as u32;
         let cpu_of = |member| self.word(BOARD_ASLEEP + 4 * (self.layout.members + member));
@@ -237,7 +243,7 @@ impl Board {
             cpu_of(self.own).store(cpu, Relaxed);
         }
         let is_here = |member| [0, cpu].contains(&cpu_of(member).load(Relaxed));
-        (first..self.layout.members)
+        (among.start..among.end.min(self.layout.members))
             .any(|member| is_here(member) && !self.has_posted(round, member))
     }
 
@@ -252,11 +258,17 @@ impl Board {
         !(was_asked && was_announced)
     }
 
+    /// Whether a member may be asleep until some round ends.
+    #[inline(always)]
+    pub fn has_sleepers(&self) -> bool {
+        self.word(BOARD_ANY_ASLEEP).load(Relaxed) != 0
+    }
+
     /// Shows `each` up to `most` members that sleep until `round` ends. They pass it on, so that no
     /// one member is charged for all: the scheduler would make the rest spin for as long each.
     #[inline(always)]
     pub fn wake(&self, round: u64, most: usize, each: impl FnMut(usize)) {
-        if self.word(BOARD_ANY_ASLEEP).load(Relaxed) != 0 {
+        if self.has_sleepers() {
             self.wake_sleepers(round, most, each);
         }
     }

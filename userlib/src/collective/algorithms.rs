@@ -12,6 +12,10 @@ use unisono_uapi::group::Verb;
 
 /// With less than this for each member, fewer messages beat fewer bytes.
 const SHORTEST_SHARE: usize = 16 << 10;
+/// Longer blocks go round a ring, which keeps every link evenly busy.
+const LONGEST_DOUBLED: usize = 64 << 10;
+/// In a group this small, sending to all at once crowds no link.
+const MOST_DIRECT: u32 = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Step {
@@ -42,10 +46,16 @@ pub fn steps_of(task: &Task, spare: &mut Pile) -> Vec<Step> {
     let work = &task.work;
     let mut plan = Plan { work, own: work.own, size: work.size, steps: Vec::new() };
     let is_long = work.declared / work.size as usize >= SHORTEST_SHARE;
+    // The busiest member passes on about `size` vectors then, and else 4 in `2 * size` messages.
+    let is_scanned_whole = work.declared.saturating_mul((work.size as usize).saturating_sub(4))
+        <= 2 * work.size as usize * SHORTEST_SHARE;
     match work.verb {
         Verb::Broadcast if is_long && work.size > 2 => plan.scatter_and_allgather(),
         Verb::Broadcast => plan.spread(work.root, work.output),
+        Verb::Allgather if work.declared < LONGEST_DOUBLED => plan.allgather_by_doubling(),
+        Verb::AllgatherVarying if work.size <= MOST_DIRECT => plan.deliver(task),
         Verb::Allgather | Verb::AllgatherVarying => plan.allgather(task),
+        Verb::Scan | Verb::ExclusiveScan if is_scanned_whole => plan.scan_whole(spare),
         Verb::Allreduce if work.size == 2 && !is_long => {
             let vectors = plan.trade(|_| 0..work.declared, spare);
             plan.combine(vectors, work.output);
@@ -67,13 +77,12 @@ impl Plan<'_> {
         self.steps.extend((room.len > 0).then_some(Step::Receive(from, room)));
     }
 
-    /// Gather, scatter and all-to-all: each part goes straight to its receiver. An empty one goes
-    /// too, so that its length is checked.
+    /// Each part goes straight to its receiver. An empty one goes too, so that its length is checked.
     fn deliver(&mut self, task: &Task) {
         let work = self.work;
         self.steps.extend(task.intakes.iter().map(|it| Step::Receive(it.member, it.into)));
         if !work.is_carried(work.stream_len(self.own, work.declared)) {
-            let receivers = work.others().filter(|&it| work.is_personal() || it == work.root);
+            let receivers = work.others().filter(|&it| work.is_personal() || work.collects_at(it));
             self.steps.extend(receivers.map(|it| Step::Send(it, work.input.at(work.part(it)))));
         }
     }
@@ -105,6 +114,33 @@ impl Plan<'_> {
         self.ring(block, None);
     }
 
+    /// The two subtrees that join at each level of the tree, from the leaves up: first the one that
+    /// has this member.
+    fn joins(&self) -> impl Iterator<Item = [Range<u32>; 2]> + use<> {
+        let (own, size) = (self.own, self.size);
+        let subtree =
+            move |member, width| member / width * width..size.min((member / width + 1) * width);
+        let widths = (0..).map(|level| 1 << level).take_while(move |&width| width < size);
+        widths
+            .map(move |width| [subtree(own, width), subtree(own ^ width, width)])
+            .filter(|[_, theirs]| !theirs.is_empty())
+    }
+
+    /// At each level, both subtrees trade all their blocks. The smaller one's members take turns.
+    fn allgather_by_doubling(&mut self) {
+        let (work, own) = (self.work, self.own);
+        let blocks = |members: &Range<u32>| {
+            work.output.at(work.landing(members.start).start..work.landing(members.end - 1).end)
+        };
+        for [ours, theirs] in self.joins() {
+            let place = (own - ours.start) as usize;
+            self.receive(theirs.start + (place % theirs.len()) as u32, blocks(&theirs));
+            let data = if ours.len() == 1 { work.input } else { blocks(&ours) };
+            theirs.skip(place).step_by(ours.len()).for_each(|member| self.send(member, data));
+            self.steps.push(Step::Wait);
+        }
+    }
+
     fn scatter_and_allgather(&mut self) {
         let work = self.work;
         let share = |member| work.output.at(work.share(member));
@@ -130,27 +166,59 @@ impl Plan<'_> {
         }
     }
 
-    /// A reduction up the tree itself, to member 0.
+    /// A reduction up the tree itself. A subtree's sum is with the root, or else with its first member.
     fn reduce_by_tree(&mut self, spare: &mut Pile) {
-        let (work, own, size) = (self.work, self.own, self.size);
-        let [sum, other] = [0, 1].map(rooms(spare, 2, work.declared));
-        let mut so_far = work.input;
-        let widths = (0..own.trailing_zeros().min(16)).map(|level| 1 << level);
-        for child in widths.map(|width| own + width).take_while(|&child| child < size) {
-            self.receive(child, other);
-            self.steps.extend([Step::Wait, Step::Combine { out: sum, left: so_far, right: other }]);
-            so_far = sum;
+        let (work, own) = (self.work, self.own);
+        let [room, other] = [0, 1].map(rooms(spare, 2, work.declared));
+        let holder = |it: &Range<u32>| if it.contains(&work.root) { work.root } else { it.start };
+        let mut sum = work.input;
+        for [ours, theirs] in self.joins() {
+            let (partner, is_left) = (holder(&theirs), ours.start < theirs.start);
+            if own != work.root && (partner == work.root || !is_left) {
+                self.steps.extend([Step::Send(partner, sum), Step::Wait]);
+                break;
+            }
+            let (left, right) = if is_left { (sum, other) } else { (other, sum) };
+            sum = if own == work.root { work.output } else { room };
+            self.receive(partner, other);
+            self.steps.extend([Step::Wait, Step::Combine { out: sum, left, right }]);
         }
-        match own {
-            0 if work.root == 0 => self.steps.push(Step::Copy { out: work.output, from: so_far }),
-            0 => self.send(work.root, so_far),
-            _ => self.steps.extend([Step::Send(own & (own - 1), so_far), Step::Wait]),
-        }
+        self.settle((own == work.root).then_some(sum));
         if work.verb == Verb::Allreduce {
-            self.spread(0, work.output);
-        } else if own == work.root && own != 0 {
-            self.receive(0, work.output);
+            self.spread(work.root, work.output);
         }
+    }
+
+    /// Has the output be `result`, if this member has one.
+    fn settle(&mut self, result: Option<Region>) {
+        let out = self.work.output;
+        let elsewhere = result.filter(|from| from.start != out.start);
+        self.steps.extend(elsewhere.map(|from| Step::Copy { out, from }));
+    }
+
+    /// Sklansky's prefix sums of whole vectors: at each level, the last member of the left subtree
+    /// has its sum, and sends that to all of the right one. An exclusive scan then shifts them by one.
+    fn scan_whole(&mut self, spare: &mut Pile) {
+        let (work, own) = (self.work, self.own);
+        let [room, other] = [0, 1].map(rooms(spare, 2, work.declared));
+        let is_exclusive = work.verb == Verb::ExclusiveScan;
+        let (summed, out) =
+            if is_exclusive { (work.size - 1, room) } else { (work.size, work.output) };
+        let mut sum = work.input;
+        for [ours, theirs] in self.joins().filter(|_| own < summed) {
+            if theirs.start < ours.start {
+                self.receive(theirs.end - 1, other);
+                self.steps.extend([Step::Wait, Step::Combine { out, left: other, right: sum }]);
+                sum = out;
+            } else if own + 1 == ours.end {
+                theirs.filter(|&it| it < summed).rev().for_each(|it| self.send(it, sum));
+            }
+        }
+        if is_exclusive {
+            own.checked_sub(1).into_iter().for_each(|before| self.receive(before, work.output));
+            (own < summed).then(|| self.send(own + 1, sum));
+        }
+        self.settle((!is_exclusive).then_some(sum));
     }
 
     /// Sends each member its share of the input. Returns where each one's lies for this member,

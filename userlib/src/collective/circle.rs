@@ -1,5 +1,6 @@
 //! One group, as this member runs it: its operations take their rounds in the order started.
 
+use super::ahead::Claim;
 use super::on_board::Scheme;
 use super::on_hosts::label_of;
 use super::task::Task;
@@ -51,8 +52,12 @@ pub struct Circle {
     /// The rounds contributed to, and ended.
     pub sent: u64,
     pub taken: u64,
+    /// The oldest open rounds, if this member has run ahead of them.
+    pub unheard: VecDeque<Claim>,
+    /// A disagreement in one of those, for the next operation to report.
+    pub late_error: Option<Box<Error>>,
     /// How many members are known to have written the board's next round.
-    seen: usize,
+    pub seen: usize,
     has_copied: bool,
     pub end: Option<End>,
     /// The operations started, and the first that a loss has failed.
@@ -78,6 +83,8 @@ impl Circle {
             contributed: 0,
             sent: 0,
             taken: 0,
+            unheard: VecDeque::new(),
+            late_error: None,
             seen: 0,
             has_copied: false,
             end: None,
@@ -152,6 +159,9 @@ impl Circle {
     /// Takes the oldest open round, if it has ended.
     #[inline(always)]
     fn take(&mut self, common: &mut Common, core: &mut Core) -> bool {
+        if !self.unheard.is_empty() {
+            return self.hear_out(core);
+        }
         let (task, round) = (&mut common.tasks[self.queue[0]], self.taken);
         let is_held_back = core.is_owner_away && task.calls_back();
         let has_more = match &self.route {
@@ -167,7 +177,7 @@ impl Circle {
                 // A leaver's cell tells the others, and it needs nothing from them.
                 if task.work.verb == Verb::Leave {
                     self.end = Some(End::Left(Rank(self.own)));
-                } else if core.switchboard.has_losses() || board.culprit(round).is_some() {
+                } else {
                     self.end = self.loss_on(board, core).map(End::Lost);
                 }
                 self.has_copied |= task.copy_own(IDLE_COPY_BYTES);
@@ -208,22 +218,30 @@ impl Circle {
     fn retire(&mut self, has_more: bool, common: &mut Common, core: &mut Core) {
         let Some(id) = self.queue.pop_front() else { return };
         self.contributed = self.contributed.saturating_sub(1);
+        if has_more {
+            self.paths.hosts += 1;
+            return common.transfer(id, self);
+        }
+        self.count_path(core);
         let task = &mut common.tasks[id];
-        let path = match self.route {
-            _ if has_more => &mut self.paths.hosts,
+        task.copy_own(usize::MAX);
+        if task.error.is_none() {
+            task.error = self.late_error.take();
+        }
+        common.finish(id, core);
+    }
+
+    /// Counts an operation that needed only its rounds.
+    #[inline(always)]
+    pub fn count_path(&mut self, core: &Core) {
+        *match self.route {
             Route::Board(_) => &mut self.paths.board,
             _ => match core.switchboard.epoch(self.id) {
                 epoch if self.circuit.daemon(epoch).is_some() => &mut self.paths.daemon,
                 epoch if self.circuit.has_modules(epoch) => &mut self.paths.module,
                 _ => &mut self.paths.exchange,
             },
-        };
-        *path += 1;
-        if has_more {
-            return common.transfer(id, self);
-        }
-        task.copy_own(usize::MAX);
-        common.finish(id, core);
+        } += 1;
     }
 
     #[inline(always)]
@@ -244,8 +262,14 @@ impl Circle {
     }
 
     /// The rank whose loss keeps the board's open round from ending.
+    #[inline(always)]
+    pub fn loss_on(&self, board: &Board, core: &Core) -> Option<Rank> {
+        let is_suspect = core.switchboard.has_losses() || board.culprit(self.taken).is_some();
+        if is_suspect { self.find_loss(board, core) } else { None }
+    }
+
     #[cold]
-    fn loss_on(&self, board: &Board, core: &Core) -> Option<Rank> {
+    fn find_loss(&self, board: &Board, core: &Core) -> Option<Rank> {
         // A member that has given up may not have written this round, though it is there.
         let culprit = board.culprit(self.taken).filter(|rank| self.circuit.members.contains(rank));
         let culprit = culprit
@@ -256,7 +280,7 @@ impl Circle {
 
     /// A member that has left in `round`, which has just been taken.
     #[cold]
-    fn leaver(&self, round: u64, core: &Core) -> Option<Rank> {
+    pub fn leaver(&self, round: u64, core: &Core) -> Option<Rank> {
         let member = match &self.route {
             Route::Board(board) => (0..self.circuit.size())
                 .find(|&member| board.entry(round, member as usize).0.verb() == Some(Verb::Leave)),
@@ -271,6 +295,7 @@ impl Circle {
     #[cold]
     pub fn abandon(&mut self, common: &mut Common, core: &mut Core) {
         (self.contributed, self.taken) = (0, self.sent);
+        self.unheard.clear();
         while let Some(id) = self.queue.pop_front() {
             let task: &mut Task = &mut common.tasks[id];
             self.first_lost = self.first_lost.min(task.number);

@@ -69,6 +69,18 @@ fn error(operation: u64, dissenters: Vec<Rank>, text: String) -> Error {
     Error::Disagreement(Box::new(Disagreement { operation, dissenters, text }))
 }
 
+/// Fails unless all `runs` have this `signature`, and this length if one is `declared`.
+pub fn check<'a>(
+    operation: u64,
+    runs: impl Iterator<Item = Run<'a>> + Clone,
+    signature: Signature,
+    declared: Option<u64>,
+) -> crate::Result<()> {
+    let agrees =
+        |run: Run<'_>| run.signature == signature && declared.is_none_or(|it| it == run.declared);
+    if runs.clone().all(agrees) { Ok(()) } else { Err(among(operation, runs)) }
+}
+
 /// The error for the opening round of `operation`, which is the same on every member.
 #[cold]
 pub fn among<'a>(operation: u64, runs: impl Iterator<Item = Run<'a>>) -> Error {

@@ -3,6 +3,7 @@
 //! Every operation opens with a round, in which members compare their arguments and short data
 //! travels. Longer data follows in more rounds if there is a board, and else point to point.
 
+mod ahead;
 mod algorithms;
 mod circle;
 mod disagreement;
@@ -39,9 +40,6 @@ use unisono_uapi::group::Verb;
 
 pub type TaskId = usize;
 pub type CircleId = usize;
-
-/// The memory of one point-to-point part is kept for the next, up to this size.
-const SPARE_BYTES_KEPT: usize = 64 << 20;
 
 /// What all of an endpoint's groups share.
 #[derive(Debug, Default)]
@@ -163,7 +161,7 @@ impl Groups {
                 task.schedule = Some(schedule);
                 continue;
             }
-            if (common.spare.capacity()..=SPARE_BYTES_KEPT).contains(&schedule.spare.capacity()) {
+            if (common.spare.capacity()..=Pile::MOST_KEPT).contains(&schedule.spare.capacity()) {
                 common.spare = std::mem::take(&mut schedule.spare);
             }
             if let Some(circle) = self
@@ -206,9 +204,9 @@ impl Groups {
     /// The result of an operation that is done, which ends it.
     #[inline(always)]
     pub fn collect(&mut self, id: TaskId) -> Result<()> {
-        let error = self.common.tasks[id].error.take();
+        let result = self.common.tasks[id].result();
         drop(self.common.tasks.remove(id));
-        error.map_or(Ok(()), |error| Err(*error))
+        result
     }
 
     /// Lets an operation run on uncollected, keeping `buffers` until it is done.
@@ -231,7 +229,9 @@ impl Groups {
             !task.is_overdue && task.work.verb != Verb::Leave
         };
         let oldest = self.circles.iter().filter_map(|(_, circle)| circle.queue.front());
-        self.common.open == 0 || !oldest.chain(&self.common.transfers).any(is_awaited)
+        let is_ahead = |(_, circle): (_, &Circle)| !circle.unheard.is_empty();
+        !self.circles.iter().any(is_ahead)
+            && (self.common.open == 0 || !oldest.chain(&self.common.transfers).any(is_awaited))
     }
 
     /// Whether an unfinished operation calls the program's code.

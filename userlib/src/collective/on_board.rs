@@ -45,7 +45,7 @@ fn rounds_for(len: usize, chunk: usize) -> u64 {
 }
 
 /// What each member has posted for a complete round, without its data.
-fn entries(board: &Board, round: u64, size: u32) -> impl Iterator<Item = Run<'static>> {
+pub fn entries(board: &Board, round: u64, size: u32) -> impl Iterator<Item = Run<'static>> {
     (0..size).map(move |member| {
         let (signature, declared) = board.entry(round, member as usize);
         Run { members: member..member + 1, signature, declared, is_overlaid: false, body: &[] }
@@ -169,9 +169,23 @@ impl Task {
     /// Takes in the operation's next round, which is the board's `round` and complete.
     #[inline(always)]
     pub fn read(&mut self, board: &Board, round: u64, scratch: &mut Pile) -> Result<()> {
+        let (size, signature) = (self.work.size, self.work.signature);
+        if self.taken == 0
+            && !board.all_say(round, 0..size as usize, signature, self.agreed_length())
+        {
+            return Err(disagreement::among(self.number, entries(board, round, size)));
+        }
+        self.take_in(board, round, 0..size, scratch);
+        Ok(())
+    }
+
+    /// The same for a round that those `heard` have written, and agree on. Only an opening may lack
+    /// any, and none that this member takes data from.
+    #[inline(always)]
+    pub fn take_in(&mut self, board: &Board, round: u64, heard: Range<u32>, scratch: &mut Pile) {
         let (area, index) = (board.area_bytes(), self.taken);
         if index == 0 {
-            self.open_on(board, round)?;
+            self.open_on(board, round, heard);
         }
         let work = &self.work;
         // SAFETY: the round is complete, and no scheme passes the end of an area.
@@ -212,7 +226,6 @@ impl Task {
             }
             Scheme::Streams | Scheme::Hosts => {}
         }
-        Ok(())
     }
 
     /// Combines the bytes at `range` of the first `members`' vectors, which lie at `at` of the
@@ -245,11 +258,8 @@ impl Task {
     }
 
     #[inline(always)]
-    fn open_on(&mut self, board: &Board, round: u64) -> Result<()> {
+    fn open_on(&mut self, board: &Board, round: u64, heard: Range<u32>) {
         let (size, agreed) = (self.work.size, self.agreed_length());
-        if !board.all_say(round, self.work.signature, agreed) {
-            return Err(disagreement::among(self.number, entries(board, round, size)));
-        }
         self.rounds = match self.scheme {
             Scheme::Streams if agreed == Some(0) => 1,
             Scheme::Streams => {
@@ -257,14 +267,14 @@ impl Task {
                     self.lay_out(entries(board, round, size));
                 }
                 let (area, mut longest) = (board.area_bytes(), 0);
-                for member in 0..size {
+                for member in heard {
                     let declared = match member == self.work.own {
                         true => self.work.declared as u64,
                         // A faulty member may have changed its length since it was compared.
                         false => agreed.unwrap_or_else(|| board.entry(round, member as usize).1),
                     };
                     let (room, len) = self.stream_of(board, round, member, declared as usize);
-                    // SAFETY: the round is complete, and the room holds that much.
+                    // SAFETY: the member has written the round, and the room holds that much.
                     let body = unsafe { std::slice::from_raw_parts(room, len.min(area)) };
                     let (members, signature) = (member..member + 1, self.work.signature);
                     longest = longest.max(self.take_run(&Run {
@@ -296,6 +306,5 @@ impl Task {
             Scheme::Striped { rounds, lag, .. } => rounds + lag,
             Scheme::Hosts => 1,
         };
-        Ok(())
     }
 }

@@ -62,13 +62,7 @@ impl Task {
     /// Takes in the round's result. Returns whether data is left for the hosts to move.
     pub fn conclude(&mut self, result: &[u8], scratch: &mut Pile) -> Result<bool> {
         let runs = bundle::runs(result);
-        let (signature, declared) = (self.work.signature, self.agreed_length());
-        if !runs
-            .clone()
-            .all(|run| run.signature == signature && declared.is_none_or(|it| it == run.declared))
-        {
-            return Err(disagreement::among(self.number, runs));
-        }
+        disagreement::check(self.number, runs.clone(), self.work.signature, self.agreed_length())?;
         let work = &self.work;
         let Some(rule) = &work.rule else {
             if !work.pile.is_null() {

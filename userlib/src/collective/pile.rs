@@ -21,6 +21,9 @@ impl std::fmt::Debug for Pile {
 }
 
 impl Pile {
+    /// An operation's memory is kept for the next up to this size, as fresh pages are slow.
+    pub const MOST_KEPT: usize = 64 << 20;
+
     /// At least `len` bytes, with whatever they held.
     #[inline]
     pub fn room(&mut self, len: usize) -> *mut u8 {

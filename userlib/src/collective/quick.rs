@@ -1,4 +1,4 @@
-//! The short way for a blocking operation on an idle board: it stays on the caller's stack, and
+//! The short way for a blocking operation in an idle group: it stays on the caller's stack, and
 //! joins the queue only if it takes more than a moment or a round.
 
 use super::circle::{Route, WOKEN_BY_EACH};
@@ -9,10 +9,15 @@ use crate::protocol::Engine;
 use unisono_drivers::{Flush, Transport};
 use unisono_uapi::group::Verb;
 
+/// Passes a moment, or returns false if the wait has been long enough. It can ask whether the wait
+/// is for a member on this CPU.
+pub trait Linger: FnMut(&dyn Fn() -> bool) -> bool {}
+
+impl<F: FnMut(&dyn Fn() -> bool) -> bool> Linger for F {}
+
 impl<T: Transport> Engine<T> {
-    /// Starts an operation, and waits for as long as `linger` returns true. That can ask
-    /// whether the wait is for a member on this CPU. Returns `None` if it is
-    /// done, and else moves it into the queue.
+    /// Starts an operation, and lingers for it: with `may_run_ahead`, only for what this member
+    /// takes. Returns `None` if it is done, and else moves it into the queue.
     ///
     /// # Safety
     /// As for [`start_task`](Self::start_task).
@@ -20,27 +25,53 @@ impl<T: Transport> Engine<T> {
     pub unsafe fn run_quickly(
         &mut self,
         task: &mut Task,
-        mut linger: impl FnMut(&dyn Fn() -> bool) -> bool,
+        may_run_ahead: bool,
+        mut linger: impl Linger,
     ) -> Option<TaskId> {
         let (core, groups) = (&mut self.core, self.groups.as_deref_mut());
         let Groups { circles, common, .. } = groups.expect("groups do not call for themselves");
         let circle = &mut circles[task.circle];
         circle.admit(task);
-        let is_idle = !core.has_backlog() && circle.end.is_none() && circle.queue.is_empty();
-        let (Route::Board(board), true) = (&circle.route, is_idle && task.error.is_none()) else {
-            return Some(self.queue_task(task, None));
+        let is_idle = !core.has_backlog()
+            && circle.queue.is_empty()
+            && task.error.is_none()
+            && circle.make_room(core, &mut linger)
+            && circle.end.is_none()
+            && circle.late_error.is_none();
+        let board = match &circle.route {
+            Route::Board(board) if is_idle => board,
+            Route::Notes if is_idle && may_run_ahead => {
+                if !circle.give_ahead(task, &mut common.scratch, core) {
+                    return Some(self.queue_task(task, None));
+                }
+                self.advance_groups(Flush::UnlessBurst);
+                return None;
+            }
+            _ => return Some(self.queue_task(task, None)),
         };
         let (round, mut seen) = (circle.sent, 0);
         task.post(board, round);
         (circle.sent, task.sent) = (round + 1, 1);
         self.transport.flush(Flush::All);
         task.copy_own(board.area_bytes());
+        if may_run_ahead && task.read_ahead((board, round), &mut common.scratch, &mut linger) {
+            circle.go_ahead(task, core);
+            if core.has_group_work {
+                self.advance_groups(Flush::All);
+            }
+            return None;
+        }
         while !board.is_complete(round, &mut seen) {
             let first = seen;
-            if !linger(&move || board.awaits_this_cpu(round, first)) {
+            if !linger(&move || board.awaits_this_cpu(round, first..usize::MAX)) {
                 return Some(self.queue_task(task, None));
             }
         }
+        while !circle.unheard.is_empty() && circle.hear_out(core) {}
+        let is_in_step = circle.taken == round && circle.late_error.is_none();
+        let (Route::Board(board), true) = (&circle.route, is_in_step) else {
+            return Some(self.queue_task(task, None));
+        };
         circle.wake(board, WOKEN_BY_EACH, core);
         let read =
             task.read(board, round, &mut common.scratch).map(|()| task.scheme == Scheme::Hosts);

@@ -269,8 +269,13 @@ impl<'a> Work<'a> {
     /// Whether this member gets something from every member.
     #[inline(always)]
     pub fn collects(&self) -> bool {
+        self.collects_at(self.own)
+    }
+
+    #[inline(always)]
+    pub fn collects_at(&self, member: u32) -> bool {
         match self.verb {
-            Verb::Gather | Verb::GatherVarying => self.own == self.root,
+            Verb::Gather | Verb::GatherVarying => member == self.root,
             Verb::Allgather | Verb::AllgatherVarying | Verb::AllToAll | Verb::AllToAllVarying => {
                 true
             }

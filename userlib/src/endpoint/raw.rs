@@ -121,10 +121,10 @@ impl Raw<'_> {
     /// Receives a short message that fits `room`, if it is there and nothing is ahead of it.
     #[inline(always)]
     pub fn try_recv(self, from: Source, filter: Filter, room: &mut [u8]) -> Option<Status> {
-        let mut visit = self.0.visit();
-        visit.core.check_rank(from.0?).ok()?;
         // SAFETY: the region is borrowed for this call.
-        unsafe { visit.try_receive_short(Pattern::new(from, filter), Region::of_mut(room)) }
+        unsafe {
+            self.0.visit().try_receive_short(Pattern::new(from, filter), Region::of_mut(room))
+        }
     }
 
     /// Starts a receive. It takes a message that is too long as well, and keeps what fits.

@@ -193,13 +193,13 @@ impl Endpoint {
         scope: Option<u32>,
     ) -> Result<Request<B>, Failed<B>> {
         let mut visit = self.visit();
-        if let Some(Err(error)) = pattern.source().map(|source| visit.core.check_rank(source)) {
-            return Err(Failed { error, buffer });
-        }
         let region = buffer.region_mut();
         // SAFETY: the region is `buffer`'s.
         if let Some(status) = unsafe { visit.try_receive_short(pattern, region) } {
             return Ok(self.ended(status, buffer));
+        }
+        if let Some(Err(error)) = pattern.source().map(|source| visit.core.check_rank(source)) {
+            return Err(Failed { error, buffer });
         }
         // SAFETY: the request holds the buffer, and if dropped leaves it to the endpoint or scope.
         let id = unsafe { visit.start_receive(pattern, region) };

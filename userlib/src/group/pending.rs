@@ -4,7 +4,7 @@ use super::stage::Staged;
 use super::{Call, Group};
 use crate::collective::{Task, TaskId};
 use crate::protocol::Engine;
-use crate::station::{Attempt, Patience, Visit};
+use crate::station::{Attempt, Patience, Visit, linger_as_future};
 use crate::{Endpoint, Error, Result};
 use std::marker::PhantomData;
 use std::time::Instant;
@@ -54,15 +54,15 @@ impl Visit<'_> {
     }
 }
 
-const BRIEF_SPINS: u32 = 32;
-
-/// How long the caller waits for an operation that it has just started.
+/// What the caller of an operation lingers for, before that joins the queue.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Lingering {
-    /// About as long as a trip through an executor and the queue would cost, and never by yielding.
-    Briefly,
-    /// Until it is done.
-    Fully,
+    /// The whole round, as a future may.
+    AsFuture,
+    /// The whole round.
+    ForAll,
+    /// The data that this member takes.
+    ForOwn,
 }
 
 impl Endpoint {
@@ -94,21 +94,11 @@ impl Endpoint {
         let ((engine, habits), mut tries) = (visit.with_habits(), 0);
         task.work.verb = const { Verb::ALL[VERB as usize] };
         let linger = |is_for_neighbour: &dyn Fn() -> bool| match how {
-            Lingering::Briefly if tries >= BRIEF_SPINS || is_for_neighbour() => false,
-            Lingering::Briefly => {
-                tries += 1;
-                std::hint::spin_loop();
-                true
-            }
-            Lingering::Fully => habits.linger(&mut tries, is_for_neighbour),
+            Lingering::AsFuture => linger_as_future(&mut tries, is_for_neighbour),
+            _ => habits.linger(&mut tries, is_for_neighbour),
         };
         // SAFETY: the caller's promise.
-        let id = unsafe { engine.run_quickly(task, linger) }?;
-        if how == Lingering::Briefly {
-            return Some(id);
-        }
-        task.error = visit.complete_task(id).err().map(Box::new);
-        None
+        unsafe { engine.run_quickly(task, how == Lingering::ForOwn, linger) }
     }
 }
 
@@ -118,11 +108,48 @@ impl<'e> Group<'e> {
     /// All members must run the same operations in the same order, each in the form that it likes.
     #[inline(always)]
     pub fn run(&self, call: Call<'_>) -> Result<()> {
-        // SAFETY: the operation is done before this returns.
+        // SAFETY: it is waited for here.
+        unsafe { self.begin(call, Lingering::ForAll) }?.map_or(Ok(()), Pending::wait)
+    }
+
+    /// Like [`run`](Self::run), and may return before others have called, as MPI's collectives do.
+    /// That shortens a broadcast, scatter, gather, reduction to a root or scan of short data.
+    ///
+    /// Its result is right either way. If a member that it did not wait for disagrees, a later
+    /// operation of the group fails with that [`Error::Disagreement`].
+    #[inline(always)]
+    pub fn run_ahead(&self, call: Call<'_>) -> Result<()> {
+        // SAFETY: it is waited for here.
+        unsafe { self.begin_ahead(call) }?.map_or(Ok(()), Pending::wait)
+    }
+
+    /// The part of [`run_ahead`](Self::run_ahead) that takes a moment at most. Returns the operation
+    /// if it is still in flight.
+    ///
+    /// # Safety
+    /// As for [`start_unstaged`](Self::start_unstaged).
+    #[inline(always)]
+    pub unsafe fn begin_ahead<'a>(&self, call: Call<'a>) -> Result<Option<Pending<'a>>>
+    where
+        'e: 'a,
+    {
+        // SAFETY: the caller's promise.
+        unsafe { self.begin(call, Lingering::ForOwn) }
+    }
+
+    #[inline(always)]
+    unsafe fn begin<'a>(&self, call: Call<'a>, how: Lingering) -> Result<Option<Pending<'a>>>
+    where
+        'e: 'a,
+    {
+        let endpoint = self.endpoint;
+        // SAFETY: the result borrows the call's buffers and spans, and waits if it is dropped.
         let task = &mut Task::new(unsafe { call.0.unbound() }, self.circle);
         // SAFETY: as above.
-        unsafe { self.endpoint.run_quickly(task, Lingering::Fully) };
-        task.result()
+        match unsafe { endpoint.run_quickly(task, how) } {
+            Some(id) => Ok(Some(Pending { endpoint, id, staged: None, buffers: PhantomData })),
+            None => task.result().map(|()| None),
+        }
     }
 
     /// Like [`run`](Self::run), and fails with [`Error::TimedOut`] at `deadline`. This member has

@@ -4,12 +4,12 @@ use super::pending::Lingering;
 use super::stage::Staged;
 use super::{Call, Group};
 use crate::Endpoint;
+use crate::Result;
 use crate::collective::{CircleId, Task, TaskId};
 use crate::future::until::Place;
 use crate::future::{Handle, Reach, SharedEndpoint, block_on};
 use crate::protocol::Interest;
 use crate::station::Goal;
-use crate::{Error, Result};
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -34,8 +34,8 @@ pub struct Running<'a, H: Handle> {
 #[derive(Debug)]
 enum Course {
     Queued(TaskId),
-    /// It ended as it started, with this error if any.
-    Ended(Option<Box<Error>>),
+    /// It ended as it started.
+    Ended(Result<()>),
 }
 
 impl<H: Handle> Running<'_, H> {
@@ -46,8 +46,8 @@ impl<H: Handle> Running<'_, H> {
                 let (work, staged) = Staged::new(endpoint, own.0, call);
                 let task = &mut Task::new(work, circle);
                 // SAFETY: the stage lives until the operation is done, and the work refers to nothing else.
-                let queued = unsafe { endpoint.run_quickly(task, Lingering::Briefly) };
-                (queued.map_or_else(|| Course::Ended(task.error.take()), Course::Queued), staged)
+                let queued = unsafe { endpoint.run_quickly(task, Lingering::AsFuture) };
+                (queued.map_or_else(|| Course::Ended(task.result()), Course::Queued), staged)
             },
         );
         Self { handle, course, staged: Some(staged), place: Place::default(), buffers: PhantomData }
@@ -69,7 +69,7 @@ impl<H: Handle> Future for Running<'_, H> {
         Poll::Ready(handle.reach(|endpoint| {
             let result = match course {
                 Course::Queued(id) => endpoint.visit().groups().collect(*id),
-                Course::Ended(error) => error.take().map_or(Ok(()), |error| Err(*error)),
+                Course::Ended(result) => std::mem::replace(result, Ok(())),
             };
             if let Some(staged) = staged.take() {
                 // SAFETY: the operation is done, and the call's borrows still hold.

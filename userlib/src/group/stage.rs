@@ -8,9 +8,6 @@ use crate::{Endpoint, Result};
 use std::ops::Range;
 use unisono_uapi::group::Verb;
 
-/// An endpoint keeps a stage of up to this size for its next operation, as fresh pages are slow.
-const SPARE_BYTES_KEPT: usize = 64 << 20;
-
 #[derive(Debug, Default)]
 pub struct Stage {
     input: Pile,
@@ -97,7 +94,7 @@ impl Staged {
         if let Some(pile) = pile {
             *pile = std::mem::take(&mut stage.concatenation);
         }
-        if stage.input.capacity() + stage.output.capacity() <= SPARE_BYTES_KEPT {
+        if stage.input.capacity() + stage.output.capacity() <= Pile::MOST_KEPT {
             endpoint.spare_stage.replace(Some(stage));
         }
     }

@@ -62,7 +62,7 @@ impl<T: Transport> Engine<T> {
     }
 
     /// Receives a short message from this host with no operation, if it is the very next frame
-    /// and nothing is queued. The source must have been checked.
+    /// and nothing is queued.
     ///
     /// # Safety
     /// `region` must be valid for writes.
@@ -71,7 +71,7 @@ impl<T: Transport> Engine<T> {
         let core = &mut self.core;
         let source =
             pattern.source().filter(|_| core.posted.is_empty() && core.unexpected.is_empty());
-        let source = source.filter(|&source| self.transport.shares_memory(source))?;
+        let source = source.filter(|&it| core.is_rank(it) && self.transport.shares_memory(it))?;
         let (rank, frame) = self.transport.poll(Some(source), core)?;
         let Some((status, payload)) = core.catch_short(rank, frame, pattern, region) else {
             core.frame(rank, frame);

@@ -37,7 +37,8 @@ const MOST_CLOSED: usize = 1024;
 pub struct Switchboard {
     rank: Rank,
     module: Emulated,
-    seats: HashMap<u64, Seat>,
+    /// Boxed, as the table has up to four places for each.
+    seats: HashMap<u64, Box<Seat>>,
     closed: VecDeque<u64>,
     /// In a daemon: for each group, the ports that still use it.
     served: Option<HashMap<u64, Vec<Rank>>>,
@@ -80,7 +81,7 @@ impl Switchboard {
 
     /// Takes a seat in a group, whose rounds start once it is [wired](Self::wire).
     pub fn open(&mut self, group: u64, own: u32, circuit: Arc<Circuit>) {
-        self.seats.insert(group, Seat::new(group, own, circuit));
+        self.seats.insert(group, Seat::new(group, own, circuit).into());
         self.replay(group);
     }
 
@@ -95,6 +96,7 @@ impl Switchboard {
         let Some(seat) = self.seats.get_mut(&group) else { return };
         let wiring = seat.circuit.wiring(group, seat.epoch, seat.own);
         let neighbours = wiring.ports();
+        seat.is_leaf = neighbours.iter().filter(|&&rank| rank != self.rank).count() == 1;
         seat.plug(&mut self.mail);
         seat.standing = Standing::Wired;
         seat.lacks_module = self.module.admit(wiring, seat.got).is_err();
@@ -147,6 +149,11 @@ impl Switchboard {
     /// The group's epoch.
     pub fn epoch(&self, group: u64) -> u16 {
         self.seats.get(&group).map_or(0, |seat| seat.epoch)
+    }
+
+    /// Whether the group's rounds need nothing of this member once it has contributed.
+    pub fn is_leaf(&self, group: u64) -> bool {
+        self.seats.get(&group).is_some_and(|seat| seat.is_leaf && seat.standing == Standing::Wired)
     }
 
     /// What the group's first member has said of a board.

@@ -43,6 +43,8 @@ pub struct Seat {
     pub abort: Option<(u64, Rank)>,
     /// A module of this epoch is gone or full.
     pub lacks_module: bool,
+    /// In this epoch the member passes on nothing but its own contributions.
+    pub is_leaf: bool,
     /// The council that ends each epoch so far.
     pub takeovers: Vec<Council>,
     pub shrink: Option<Council>,
@@ -72,6 +74,7 @@ impl Seat {
             failure: None,
             abort: None,
             lacks_module: false,
+            is_leaf: false,
             takeovers: Vec::new(),
             shrink: None,
             absent: Vec::new(),

@@ -13,7 +13,7 @@ mod wait;
 
 pub use keeper::Keeper;
 pub use knocker::Knocker;
-pub use poll::{Goal, Turn};
+pub use poll::{Goal, Turn, linger_as_future};
 pub use registry::{Orphan, leave_orphan};
 pub use wait::{Attempt, Look, Patience};
 

@@ -15,6 +15,7 @@ use unisono_uapi::status::Activity;
 /// Attempts in one poll, while each moves something. An endpoint's only future makes them all, as
 /// a trip through the executor takes as long as a message between cores.
 const ATTEMPTS_PER_POLL: u32 = 16;
+const BRIEF_SPINS: u32 = 32;
 /// Polls between looks at the clock and at other peers, on a core of our own.
 const POLLS_PER_LOOK: u32 = 8;
 /// After so many futures in a row were ready at once, one yields, so that a flood of messages
@@ -26,6 +27,15 @@ const SPINNING_EXECUTOR: Nanos = 20_000;
 thread_local! {
     /// What lookouts have learnt about this thread's core. A task may move, and the core does not.
     static HABITS: RefCell<Habits> = const { RefCell::new(Habits::new()) };
+}
+
+/// [`Habits::linger`] for an operation that is about to become a future. On a core of its own that
+/// lasts about as long as a trip through an executor.
+#[inline]
+pub fn linger_as_future(tries: &mut u32, is_for_neighbour: &dyn Fn() -> bool) -> bool {
+    HABITS.with_borrow_mut(|habits| {
+        (habits.is_core_shared() || *tries < BRIEF_SPINS) && habits.linger(tries, is_for_neighbour)
+    })
 }
 
 /// What a future waits for.
@@ -148,7 +158,9 @@ impl Visit<'_> {
         room: &mut [T],
     ) -> Option<Status> {
         let Station { engine, vigil, .. } = &mut *self.station;
-        engine.core.check_rank(pattern.source().filter(|_| vigil.streak < LONGEST_STREAK)?).ok()?;
+        if vigil.streak >= LONGEST_STREAK {
+            return None;
+        }
         // SAFETY: the region is borrowed for this call.
         let status = unsafe { engine.try_receive_short(pattern, Region::of_mut(room)) }?;
         vigil.streak += 1;

@@ -17,7 +17,7 @@ fn joined(size: u32, part: impl Fn(u32) -> Vec<u32>) -> Vec<u32> {
 }
 
 fn for_all_sizes(body: impl Fn(&Group<'_>, usize, u32) -> Result<()> + Sync) {
-    for ranks in [1, 2, 3, 5, 8, 11] {
+    for ranks in [1, 2, 3, 4, 5, 8, 11] {
         on_every_path(ranks, |group| {
             (0..).zip(LENGTHS).try_for_each(|(index, len)| body(group, len, index % ranks))
         });

@@ -1,5 +1,6 @@
 //! Groups through the public interface, with ranks as threads.
 
+mod ahead;
 mod collectives;
 mod composite;
 mod failures;

@@ -7,8 +7,8 @@ use crate::args::FIRST_ADDRESS;
 use crate::buffer::Unchecked;
 use crate::request::{DONE, Request};
 use crate::threads;
-use crate::window::Hold;
 use crate::window::update::rule_of;
+use crate::window::{Hold, Target, Window};
 use unisono::raw::Memory;
 use unisono::segment::Segment;
 use unisono::segment::raw::{Span, Ticket};
@@ -197,11 +197,21 @@ pub fn quick_fetch_and_op(
 }
 
 #[inline(always)]
-pub fn quick_win_flush(rank: c_int, window: abi::Win) -> Result {
-    let is_flushed = |window: &Win| {
+fn try_flush(rank: c_int, window: abi::Win, is_done: fn(&Window, &Target) -> bool) -> Option<()> {
+    peek!(windows[window], |window| {
         let target = window.targets.get(rank as usize).filter(|_| rank as usize != window.rank)?;
-        (matches!(target.hold.get(), Hold::Passive(_)) && window.try_flush(target)).then_some(())
-    };
-    peek!(windows[window], is_flushed)
+        (matches!(target.hold.get(), Hold::Passive(_)) && is_done(window, target)).then_some(())
+    })
+}
+
+#[inline(always)]
+pub fn quick_win_flush(rank: c_int, window: abi::Win) -> Result {
+    try_flush(rank, window, Window::try_flush)
         .map_or_else(|| generally(move || super::win_flush(rank, lookup(window)?)), Ok)
+}
+
+#[inline(always)]
+pub fn quick_win_flush_local(rank: c_int, window: abi::Win) -> Result {
+    try_flush(rank, window, |_, target| target.has_had_no_ticket())
+        .map_or_else(|| generally(move || super::win_flush_local(rank, lookup(window)?)), Ok)
 }

@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::info::Info;
 use crate::state::mpi;
 use crate::work::Work;
-use crate::{abi, entry, request, threads};
+use crate::{abi, request, threads};
 use blocks::Flat;
 use std::ffi::c_int;
 use std::rc::Rc;
@@ -84,19 +84,15 @@ pub unsafe fn start(group: &Group<'static>, call: Call<'_>) -> Work {
     }))
 }
 
-/// Runs `call` to its end, letting other threads in meanwhile.
+/// Runs this rank's part of `call`, letting other threads in if that takes more than a moment.
 #[inline(always)]
 pub fn run(group: &Group<'static>, call: Call<'_>) -> Result {
-    if !entry::is(entry::THREADED) {
-        return Ok(group.run(call)?);
-    }
-    run_among_threads(group, call)
+    // SAFETY: it is done before this returns.
+    unsafe { group.begin_ahead(call) }?.map_or(Ok(()), finish)
 }
 
 #[inline(never)]
-fn run_among_threads(group: &Group<'static>, call: Call<'_>) -> Result {
-    // SAFETY: it is done before this returns.
-    let pending = unsafe { group.start_unstaged(call) };
+fn finish(pending: Pending<'_>) -> Result {
     if !threads::patience().is_some_and(|it| mpi().raw().wait_for_group(&pending, it)) {
         threads::wait(&|watch| watch.has_ended(&pending));
     }

@@ -284,6 +284,12 @@ impl Target {
         self.tickets[usize::from(writes_program_memory)].set(Some(ticket));
     }
 
+    /// Whether every access so far has been done with the program's memory at once.
+    #[inline(always)]
+    pub fn has_had_no_ticket(&self) -> bool {
+        self.tickets.iter().all(|ticket| ticket.get().is_none())
+    }
+
     /// Keeps a datatype until the next flush.
     pub fn keep(&self, datatype: &Rc<Type>) {
         let mut kept = self.kept.borrow_mut();
