@@ -293,6 +293,7 @@ impl FromStr for Task {
         let [work, size, offset, count] = fields.context("not work:size:offset:count")?;
         let work = Work::from_str(work, true).map_err(anyhow::Error::msg)?;
         let case = Case { work, size: size.parse()?, offset: offset.parse()? };
+        anyhow::ensure!(case.offset < 64, "an offset lies within a cache line");
         Ok(Self { case, count: count.parse()? })
     }
 }

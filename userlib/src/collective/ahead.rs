@@ -10,6 +10,7 @@ use super::quick::Linger;
 use super::work::Work;
 use super::{Task, disagreement};
 use crate::protocol::Core;
+use crate::rounds::slot;
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
@@ -22,6 +23,10 @@ pub struct Claim {
     operation: u64,
     signature: Signature,
     declared: Option<u64>,
+}
+
+impl Claim {
+    pub const NONE: Self = Self { operation: 0, signature: Signature(0), declared: None };
 }
 
 impl Work<'_> {
@@ -121,7 +126,8 @@ impl Circle {
     pub(super) fn go_ahead(&mut self, task: &mut Task, core: &mut Core) {
         task.copy_own(usize::MAX);
         let (signature, declared) = (task.work.signature, task.agreed_length());
-        self.unheard.push_back(Claim { operation: task.number, signature, declared });
+        self.claims[slot(self.sent - 1)] = Claim { operation: task.number, signature, declared };
+        self.unheard += 1;
         self.count_path(core);
         if matches!(&self.route, Route::Board(board) if board.has_sleepers()) {
             // Pairs with itself: of two that post last, one sees the round end, and wakes them.
@@ -133,7 +139,7 @@ impl Circle {
     /// Waits on a board until another round may open. Returns whether one may.
     #[inline(always)]
     pub(super) fn make_room(&mut self, core: &mut Core, linger: &mut impl Linger) -> bool {
-        while self.unheard.len() == SLOTS as usize && !self.hear_out(core) {
+        while self.unheard == SLOTS && !self.hear_out(core) {
             let (Route::Board(board), None) = (&self.route, self.end) else { return false };
             if !linger(&|| board.awaits_this_cpu(self.taken, self.seen..usize::MAX)) {
                 return false;
@@ -145,9 +151,10 @@ impl Circle {
     /// Takes the oldest round that this member has run ahead of, if there is one and it has ended.
     #[inline(never)]
     pub(super) fn hear_out(&mut self, core: &mut Core) -> bool {
-        let Some(&Claim { operation, signature, declared }) = self.unheard.front() else {
+        if self.unheard == 0 {
             return false;
-        };
+        }
+        let Claim { operation, signature, declared } = self.claims[slot(self.taken)];
         let (round, size) = (self.taken, self.circuit.size());
         let dissent = match &self.route {
             Route::Board(board) if board.is_complete(round, &mut self.seen) => {
@@ -174,8 +181,7 @@ impl Circle {
             self.end = self.leaver(round, core).map(End::Left);
             self.late_error.get_or_insert_with(|| error.into());
         }
-        self.unheard.pop_front();
-        self.taken += 1;
+        (self.unheard, self.taken) = (self.unheard - 1, round + 1);
         true
     }
 }

@@ -52,8 +52,9 @@ pub struct Circle {
     /// The rounds contributed to, and ended.
     pub sent: u64,
     pub taken: u64,
-    /// The oldest open rounds, if this member has run ahead of them.
-    pub unheard: VecDeque<Claim>,
+    /// How many of the oldest open rounds this member has run ahead of, and by slot what it said.
+    pub unheard: u64,
+    pub claims: [Claim; SLOTS as usize],
     /// A disagreement in one of those, for the next operation to report.
     pub late_error: Option<Box<Error>>,
     /// How many members are known to have written the board's next round.
@@ -83,7 +84,8 @@ impl Circle {
             contributed: 0,
             sent: 0,
             taken: 0,
-            unheard: VecDeque::new(),
+            unheard: 0,
+            claims: [Claim::NONE; _],
             late_error: None,
             seen: 0,
             has_copied: false,
@@ -159,7 +161,7 @@ impl Circle {
     /// Takes the oldest open round, if it has ended.
     #[inline(always)]
     fn take(&mut self, common: &mut Common, core: &mut Core) -> bool {
-        if !self.unheard.is_empty() {
+        if self.unheard > 0 {
             return self.hear_out(core);
         }
         let (task, round) = (&mut common.tasks[self.queue[0]], self.taken);
@@ -294,8 +296,7 @@ impl Circle {
     /// Fails every operation that has rounds left.
     #[cold]
     pub fn abandon(&mut self, common: &mut Common, core: &mut Core) {
-        (self.contributed, self.taken) = (0, self.sent);
-        self.unheard.clear();
+        (self.contributed, self.unheard, self.taken) = (0, 0, self.sent);
         while let Some(id) = self.queue.pop_front() {
             let task: &mut Task = &mut common.tasks[id];
             self.first_lost = self.first_lost.min(task.number);

@@ -229,7 +229,7 @@ impl Groups {
             !task.is_overdue && task.work.verb != Verb::Leave
         };
         let oldest = self.circles.iter().filter_map(|(_, circle)| circle.queue.front());
-        let is_ahead = |(_, circle): (_, &Circle)| !circle.unheard.is_empty();
+        let is_ahead = |(_, circle): (_, &Circle)| circle.unheard > 0;
         !self.circles.iter().any(is_ahead)
             && (self.common.open == 0 || !oldest.chain(&self.common.transfers).any(is_awaited))
     }

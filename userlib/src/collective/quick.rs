@@ -67,7 +67,7 @@ impl<T: Transport> Engine<T> {
                 return Some(self.queue_task(task, None));
             }
         }
-        while !circle.unheard.is_empty() && circle.hear_out(core) {}
+        while circle.unheard > 0 && circle.hear_out(core) {}
         let is_in_step = circle.taken == round && circle.late_error.is_none();
         let (Route::Board(board), true) = (&circle.route, is_in_step) else {
             return Some(self.queue_task(task, None));

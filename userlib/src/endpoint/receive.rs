@@ -106,8 +106,16 @@ impl Endpoint {
             let result = match unsafe { visit.find(pattern, region, patience, copy_out) }? {
                 Found::Read(status) => return Ok(status),
                 Found::Begun(id) => visit.complete(id),
-                // SAFETY: as above.
-                Found::Queued(slot) => unsafe { visit.receive_at(slot, region) },
+                Found::Queued(slot) => {
+                    let status = visit.core.status_at(slot);
+                    region.check(status)?;
+                    // SAFETY: as above, and the region holds the message.
+                    if unsafe { visit.receive_staged(slot, region.start, status.bytes) } {
+                        return Ok(status);
+                    }
+                    let message = visit.core.claim(slot);
+                    visit.receive_claimed(message, buffer)
+                }
             };
             if !matches!(result, Err(Error::Withdrawn(_))) {
                 return result;
@@ -182,26 +190,22 @@ impl Visit<'_> {
         }
     }
 
+    /// Receives the message at `slot`, of `len` bytes, if it is staged whole.
+    ///
     /// # Safety
-    /// `region` must be valid for writes throughout.
+    /// `start` must be valid for so many.
     #[inline(never)]
-    unsafe fn receive_at(&mut self, slot: Slot, region: Region) -> Result<Status> {
-        let status = self.core.status_at(slot);
-        region.check(status)?;
-        if let Some(staged) = self.core.take_staged(slot) {
-            // SAFETY: the caller's promise, and the region holds the message.
-            unsafe { region.put(0, &staged[..status.bytes]) };
-            self.core.recycle(staged);
-            self.pump(Flush::All);
-            return Ok(status);
-        }
-        let message = self.core.claim(slot);
-        // SAFETY: the caller's promise; the operation is complete before this returns.
-        let id = unsafe { self.start_receive_claimed(message, region) };
-        self.complete(id)
+    unsafe fn receive_staged(&mut self, slot: Slot, start: *mut u8, len: usize) -> bool {
+        let Some(staged) = self.core.take_staged(slot) else { return false };
+        // SAFETY: the caller's promise.
+        unsafe { Region { start, len, unit: 1 }.put(0, &staged[..len]) };
+        self.core.recycle(staged);
+        self.pump(Flush::All);
+        true
     }
 
     /// Receives a message that `buffer` holds.
+    #[inline(never)]
     pub(super) fn receive_claimed<T: Plain>(
         &mut self,
         message: Claimed,

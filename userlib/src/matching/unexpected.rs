@@ -27,7 +27,7 @@ impl<T: Copy> Unexpected<T> {
     }
 
     /// Adds a message.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, key: Key, value: T) {
         self.list.push(key, value);
     }
@@ -94,16 +94,21 @@ impl<T: Copy> Unexpected<T> {
     }
 
     /// Removes a message.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, slot: Slot) -> (Key, T) {
         if self.last_indexed != [NONE; 4] {
             self.unindex(slot);
         }
         let message = self.list.remove(slot);
         if self.list.is_empty_and_oversized() {
-            *self = Self::default();
+            self.free_memory();
         }
         message
+    }
+
+    #[cold]
+    fn free_memory(&mut self) {
+        *self = Self::default();
     }
 
     fn unindex(&mut self, slot: Slot) {

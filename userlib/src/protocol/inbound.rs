@@ -11,8 +11,8 @@ use crate::matching::Key;
 use unisono_drivers::memory::{Mapping, copy_past_cache};
 use unisono_drivers::shm::{Block, Segment};
 use unisono_drivers::{AlignedBytes, Loss, Sink};
-use unisono_uapi::Rank;
 use unisono_uapi::frame::*;
+use unisono_uapi::{Context, Rank, Tag};
 use zerocopy::FromBytes;
 
 /// The most that is kept of one peer's frames that came out of order.
@@ -153,9 +153,7 @@ impl Core {
     pub(super) fn accept_short(&mut self, key: Key, payload: &[u8]) -> Verdict {
         let len = payload.len();
         let Some(id) = self.match_posted(key, len) else {
-            require(len <= EAGER_LIMIT, "it sent a message too long for its credit")?;
-            let body = self.bodies.stage(len, payload);
-            return self.arrive(key, Waiting { len, handle: NO_HANDLE, body }, None);
+            return self.queue_short(key.peer, key.context, key.tag, payload);
         };
         // SAFETY: the receive has just matched this payload.
         unsafe { self.op(id).store(0, payload) };
@@ -164,7 +162,17 @@ impl Core {
         Ok(())
     }
 
+    /// It takes the key in parts, which stay in registers.
+    #[inline(never)]
+    fn queue_short(&mut self, peer: Rank, context: Context, tag: Tag, payload: &[u8]) -> Verdict {
+        let len = payload.len();
+        require(len <= EAGER_LIMIT, "it sent a message too long for its credit")?;
+        let body = self.bodies.stage(len, payload);
+        self.arrive(Key { tag, context, peer }, Waiting { len, handle: NO_HANDLE, body }, None)
+    }
+
     /// Gives a message to `receive`, or queues it.
+    #[inline(always)]
     fn arrive(&mut self, key: Key, waiting: Waiting, receive: Option<u32>) -> Verdict {
         let credit = self.credit_of(waiting);
         let peer = &mut self.peers[key.peer.index()];

@@ -10,12 +10,13 @@ use crate::{Error, Result};
 use unisono_drivers::shm::Block;
 use unisono_drivers::{Flush, Transport};
 use unisono_uapi::frame::{Envelope, Kind, Lead, NO_HANDLE, PAYLOAD_OFFSET, credit_for};
+use unisono_uapi::{Context, Tag};
 
 impl<T: Transport> Engine<T> {
     /// The short path: sends `payload` as one frame, if that is possible at once.
     #[inline(always)]
     pub fn try_send_short(&mut self, key: Key, payload: &[u8]) -> bool {
-        if key.peer == self.core.rank && self.core.try_send_to_self(key, payload) {
+        if key.peer == self.core.rank && self.core.try_send_to_self(key.context, key.tag, payload) {
             return true;
         }
         self.try_send_in_place(
@@ -173,8 +174,10 @@ impl<T: Transport> Engine<T> {
 
 impl Core {
     /// Takes in a short message from this rank with no frame, unless an earlier one is on its way.
+    /// A key would be passed through memory, and copying it from there stalls.
     #[inline(never)]
-    fn try_send_to_self(&mut self, key: Key, payload: &[u8]) -> bool {
+    fn try_send_to_self(&mut self, context: Context, tag: Tag, payload: &[u8]) -> bool {
+        let key = Key { tag, context, peer: self.rank };
         let (own, len) = (&mut self.peers[key.peer.index()], payload.len());
         if own.next_in != own.next_out || len > own.short_limit || !own.is_clear_for(len) {
             return false;

@@ -62,17 +62,20 @@ impl Bodies {
     }
 
     /// A new body with room for `len` bytes, which starts with `first`.
-    #[inline]
+    #[inline(always)]
     pub fn stage(&mut self, len: usize, first: &[u8]) -> u32 {
         let size = len.max(32).next_power_of_two();
         let reused = self.spare.get_mut(size.trailing_zeros() as usize).and_then(Vec::pop);
         self.spare_bytes -= if reused.is_some() { size } else { 0 };
         let mut bytes = reused.unwrap_or_else(|| AlignedBytes::zeroed(size));
         copy(&mut bytes[..first.len()], first);
-        self.insert(Body::Staged(bytes))
+        // The slab's copy of a body that was only just made would stall, so it is made in place.
+        let body = self.insert(const { Body::Former(None) });
+        std::mem::forget(std::mem::replace(&mut self.table[body as usize], Body::Staged(bytes)));
+        body
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn recycle(&mut self, bytes: AlignedBytes) {
         if self.spare_bytes + bytes.len() <= SPARE_BYTES_KEPT {
             let class = bytes.len().trailing_zeros() as usize;
@@ -119,14 +122,14 @@ impl Core {
         key.status(waiting.len)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn claim(&mut self, slot: Slot) -> Claimed {
         let (key, waiting) = self.unexpected.remove(slot);
         Claimed { key, waiting }
     }
 
     /// Ends a message's wait: returns its credit and takes its body.
-    #[inline]
+    #[inline(always)]
     pub(super) fn unpack(&mut self, Claimed { key, waiting }: &Claimed) -> Option<Body> {
         let credit = self.credit_of(*waiting);
         self.peers[key.peer.index()].held -= u64::from(credit);
@@ -166,7 +169,7 @@ impl Core {
     }
 
     /// Receives the message at `slot` by taking its body, if that is whole and `is_wanted`.
-    #[inline]
+    #[inline(always)]
     fn take_body(&mut self, slot: Slot, is_wanted: impl FnOnce(&Body) -> bool) -> Option<Body> {
         let (key, waiting) = self.unexpected.get(slot);
         let body = self.bodies.table.get(waiting.body as usize)?;
@@ -188,7 +191,7 @@ impl Core {
     }
 
     /// Receives the message at `slot`, if it is staged whole.
-    #[inline]
+    #[inline(always)]
     pub fn take_staged(&mut self, slot: Slot) -> Option<AlignedBytes> {
         match self.take_body(slot, |body| matches!(body, Body::Staged(_)))? {
             Body::Staged(bytes) => Some(bytes),

@@ -13,11 +13,12 @@ mod tree;
 
 pub use council::{Fate, NoMajority};
 pub use mail::Letter;
+pub use seat::slot;
 pub use tree::{Circuit, FAN_IN, Tree, Uplink};
 
 use foldhash::HashMap;
 use mail::{Early, Mail};
-use seat::{Seat, Standing, slot};
+use seat::{Seat, Standing};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use unisono_drivers::Nanos;

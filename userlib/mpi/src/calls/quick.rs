@@ -7,7 +7,7 @@ use crate::args::FIRST_ADDRESS;
 use crate::buffer::Unchecked;
 use crate::request::{DONE, Request};
 use crate::threads;
-use crate::window::update::rule_of;
+use crate::window::update::find_rule;
 use crate::window::{Hold, Target, Window};
 use unisono::raw::Memory;
 use unisono::segment::Segment;
@@ -182,7 +182,7 @@ pub fn quick_fetch_and_op(
     let one = |address| Unchecked { address, count: 1, datatype };
     let remote = Remote { rank, displacement, count: 1, datatype };
     let try_fetch = || {
-        let rule = peek!(types[datatype], |it| rule_of(op, it.map.unit?).ok())?;
+        let rule = find_rule(op, peek!(types[datatype], |it| it.map.unit)?)?;
         let operands = Span::at(plain(one(origin))?.as_ptr());
         // SAFETY: the program leaves its buffers alone until a flush.
         try_access(one(result), remote, window, true, |it, at, len, old| unsafe {

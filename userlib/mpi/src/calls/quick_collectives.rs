@@ -79,6 +79,12 @@ pub fn quick_barrier(comm: Comm, form: Form<'_>) -> Result {
 }
 
 #[inline(always)]
+pub fn quick_bcast(data: Unchecked, root: c_int, comm: Comm, form: Form<'_>) -> Result {
+    quickly(&comm, &form, |_, _| Some(Call::broadcast(rooted(root, &comm)?.0, plain(data)?)))
+        .unwrap_or_else(|| generally(move || super::bcast(data, root, comm, form)))
+}
+
+#[inline(always)]
 pub fn quick_gather(own: Unchecked, all: Named, root: c_int, comm: Comm, form: Form<'_>) -> Result {
     quickly(&comm, &form, |_, spans| {
         let ((root, is_root), input) = (rooted(root, &comm)?, plain(own)?);
