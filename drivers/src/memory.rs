@@ -140,19 +140,24 @@ impl Memory for Mapping {
 
     #[inline]
     fn claim(&self, offset: usize) {
-        let line = self.base().wrapping_add(offset);
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch cannot fault and changes no memory.
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-        }
-        #[cfg(target_arch = "aarch64")]
-        // SAFETY: a prefetch cannot fault and changes no memory.
-        unsafe {
-            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-        }
-        let _ = line;
+        claim(self.base().wrapping_add(offset));
     }
+}
+
+/// Starts to fetch the cache line at `line` for writing.
+#[inline(always)]
+pub fn claim(line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch cannot fault and changes no memory.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch cannot fault and changes no memory.
+    unsafe {
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+    }
+    let _ = line;
 }
 
 /// Whether a reader should [`scrub`] what it has read, where it is the only one.

@@ -3,7 +3,7 @@
 //! Nobody serves it, so a round ends as soon as the last member has written, whatever the others
 //! are doing. Others may write anything at any time: nothing read here is used as an index.
 
-use crate::memory::{scrub, should_scrub};
+use crate::memory::{claim, scrub, should_scrub};
 use crate::shm::{Block, Heap, Segment};
 use std::io;
 use std::ops::Range;
@@ -16,7 +16,11 @@ use unisono_uapi::group::*;
 /// What the areas of all members come to, unless that makes one too small or too large.
 const AREAS_BYTES: usize = 4 << 20;
 /// The reader copies one round's area out while the writer fills the next.
-const LARGEST_AREA: usize = 32 << 10;
+const PIPELINED_AREA: usize = 32 << 10;
+/// A scatter of parts this long takes one round, as far as the areas' total allows.
+const PART_BYTES: usize = 2 << 10;
+const MOST_AREAS_BYTES: usize = 32 << 20;
+const CLAIMED_BYTES: usize = 256;
 /// Keeps the starts of the areas in different sets of the cache.
 const AREA_SKEW: usize = 5 * 128;
 const STAMP_SHIFT: u32 = Signature::BITS + 4;
@@ -33,8 +37,9 @@ struct Layout {
 impl Layout {
     fn new(members: usize) -> Self {
         let cells = (BOARD_ASLEEP + 8 * members).next_multiple_of(128);
-        let share = AREAS_BYTES / BANKS / members.next_power_of_two();
-        let area_bytes = share.clamp(16 << 10, LARGEST_AREA).max(64 * members);
+        let share_of = |total: usize| total / BANKS / members.next_power_of_two();
+        let for_parts = (PART_BYTES * members).min(share_of(MOST_AREAS_BYTES)).max(64 * members);
+        let area_bytes = share_of(AREAS_BYTES).clamp(16 << 10, PIPELINED_AREA).max(for_parts);
         Self { members, cells, areas: cells + BANKS * members * CELL_BYTES, area_bytes }
     }
 
@@ -164,6 +169,13 @@ impl Board {
         let code = if is_long { CELL_LONG } else { declared };
         // Pairs with the Acquire load in `has_posted`.
         head.store(stamp(round) | code << Signature::BITS | signature.0, Release);
+        if is_long {
+            // The next round is likely as long, and its cell would wait for these lines.
+            let next = self.room(round + 1, self.own, false);
+            (0..CLAIMED_BYTES.min(declared as usize))
+                .step_by(64)
+                .for_each(|at| claim(next.wrapping_add(at)));
+        }
     }
 
     /// Whether `member` has contributed to `round`.

@@ -12,7 +12,7 @@ use crate::entry::{self, IN_OPERATOR, THREADED};
 use crate::state::mpi;
 use parking_lot::RawMutex;
 use parking_lot::lock_api::RawMutex as _;
-use rustix::thread::{MembarrierCommand, membarrier, sched_getcpu};
+use rustix::thread::{MembarrierCommand, membarrier};
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize, compiler_fence};
@@ -26,11 +26,6 @@ const NOBODY: usize = 0;
 const FOLLOWER_YIELDS: u32 = 200;
 /// After so many polls in a row that found nothing, one yields: the awaited rank may need the core.
 const POLLS_PER_YIELD: u32 = 128;
-/// A follower on the poller's own core costs a context switch, which is longer than an answer
-/// within a host takes. So the poller first looks for its own this often.
-const POLLS_BEFORE_SWITCH: u32 = 48;
-/// When that was in vain, so many waits switch at once.
-const PROMPT_SWITCHES: u32 = 15;
 
 static MUTEX: RawMutex = RawMutex::INIT;
 /// The thread that holds the mutex.
@@ -48,28 +43,11 @@ struct Follower {
     condition: *const Condition<'static>,
     is_called: Arc<AtomicBool>,
     thread: Thread,
-    cpu: usize,
 }
 
-/// The threads that wait without the lock.
+/// The threads that wait without the lock, oldest first.
 #[derive(Default)]
-pub struct Followers {
-    /// The oldest first.
-    line: VecDeque<Follower>,
-    prompt_switches: u32,
-}
-
-impl Followers {
-    /// Whether a poller that has put off the follower at `index` so often now hands over to it.
-    fn is_due(&mut self, index: usize, times_put_off: u32) -> bool {
-        match times_put_off {
-            0 if self.prompt_switches > 0 => self.prompt_switches -= 1,
-            POLLS_BEFORE_SWITCH => self.prompt_switches = PROMPT_SWITCHES,
-            _ => return self.line[index].cpu != sched_getcpu(),
-        }
-        true
-    }
-}
+pub struct Followers(VecDeque<Follower>);
 
 #[inline(always)]
 pub fn current() -> usize {
@@ -166,13 +144,13 @@ fn unlock() {
 
 #[inline]
 fn leave() {
-    if mpi().followers.borrow().line.is_empty() { unlock() } else { hand_over(0) }
+    if mpi().followers.borrow().0.is_empty() { unlock() } else { hand_over(0) }
 }
 
 /// Unlocks, and calls a follower back.
 #[inline(never)]
 fn hand_over(index: usize) {
-    let follower = mpi().followers.borrow_mut().line.remove(index).expect("the caller saw it");
+    let follower = mpi().followers.borrow_mut().0.remove(index).expect("the caller saw it");
     unlock();
     // The lock orders all else.
     follower.is_called.store(true, Relaxed);
@@ -195,7 +173,7 @@ pub fn outside<R>(callback: impl FnOnce() -> R) -> R {
 pub fn patience() -> Option<Patience> {
     match entry::is(THREADED) {
         false => Some(Patience::Forever),
-        true => mpi().followers.borrow().line.is_empty().then_some(Patience::UntilKnock),
+        true => mpi().followers.borrow().0.is_empty().then_some(Patience::UntilKnock),
     }
 }
 
@@ -203,22 +181,18 @@ pub fn patience() -> Option<Patience> {
 pub fn wait(condition: &Condition<'_>) {
     let patience = if entry::is(THREADED) { Patience::UntilKnock } else { Patience::Forever };
     loop {
-        let (mut is_done, mut ready, mut times_put_off) = (false, None, 0);
+        let (mut is_done, mut ready) = (false, None);
         let anyone_is_ready = |watch: &mut Watch<'_>| {
             is_done = condition(watch);
             // SAFETY: a follower's condition lives while it is listed, and the lock is ours.
             let holds = |follower: &Follower| unsafe { (*follower.condition)(watch) };
-            ready = mpi().followers.borrow().line.iter().position(holds);
-            is_done
-                || ready.is_some_and(|index| {
-                    times_put_off += 1;
-                    mpi().followers.borrow_mut().is_due(index, times_put_off - 1)
-                })
+            ready = mpi().followers.borrow().0.iter().position(holds);
+            is_done || ready.is_some()
         };
         mpi().raw().wait_for(patience, anyone_is_ready);
         if is_done {
             // The one to be called when this thread leaves.
-            ready.inspect(|&index| mpi().followers.borrow_mut().line.swap(0, index));
+            ready.inspect(|&index| mpi().followers.borrow_mut().0.swap(0, index));
             return;
         }
         follow(condition, ready);
@@ -231,10 +205,9 @@ fn follow(condition: &Condition<'_>, ready: Option<usize>) {
     // SAFETY: only the lifetime changes, and the entry is gone before this thread is called.
     let condition =
         unsafe { std::mem::transmute::<&Condition<'_>, &Condition<'static>>(condition) };
-    let (thread, cpu) = (std::thread::current(), sched_getcpu());
-    let me = Follower { condition, is_called: is_called.clone(), thread, cpu };
-    mpi().followers.borrow_mut().line.push_back(me);
-    let yields = FOLLOWER_YIELDS >> mpi().followers.borrow().line.len().saturating_sub(4).min(31);
+    let me = Follower { condition, is_called: is_called.clone(), thread: std::thread::current() };
+    mpi().followers.borrow_mut().0.push_back(me);
+    let yields = FOLLOWER_YIELDS >> mpi().followers.borrow().0.len().saturating_sub(4).min(31);
     ready.map_or_else(unlock, hand_over);
     for round in (0..).take_while(|_| !is_called.load(Relaxed)) {
         if round < yields { std::thread::yield_now() } else { std::thread::park() }

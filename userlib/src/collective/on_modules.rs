@@ -10,6 +10,8 @@ use unisono_uapi::group::Verb;
 
 /// The longest vector that a module overlays, or stream that it takes from a root.
 const LONGEST_CARRIED: usize = 4096;
+/// The same between two members that only move data, and need no module for it.
+const LONGEST_EXCHANGED: usize = 8192;
 /// What the streams of all members may come to, if a module cannot overlay them.
 const CONCATENATED_BYTES: usize = 16 << 10;
 /// The same for vectors that it can. It may have to pass many on as they are.
@@ -36,7 +38,9 @@ impl Work<'_> {
             _ if self.is_overlaid() => OVERLAID_BYTES,
             _ => CONCATENATED_BYTES,
         };
-        len <= ALWAYS_CARRIED || len <= LONGEST_CARRIED && len * self.size as usize <= total
+        let is_pair = self.size == 2 && self.rule.is_none();
+        let longest = if is_pair { LONGEST_EXCHANGED } else { LONGEST_CARRIED };
+        len <= ALWAYS_CARRIED || len <= longest && len * self.size as usize <= total
     }
 }
 

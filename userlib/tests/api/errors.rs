@@ -73,7 +73,7 @@ fn past_the_cap_a_send_is_an_error_that_names_it() {
     testing::run_with(2, &settings, |endpoint| {
         if endpoint.rank() == Rank(1) {
             endpoint.probe(0, 99)?;
-            return (0..101).try_for_each(|_| endpoint.recv::<u8>(0, Any, &mut []).map(drop));
+            return (0..102).try_for_each(|_| endpoint.recv::<u8>(0, Any, &mut []).map(drop));
         }
         let mut sends: Vec<_> =
             (0..99).map(|_| endpoint.issend(1, 0, Vec::<u8>::new()).unwrap()).collect();
@@ -83,6 +83,8 @@ fn past_the_cap_a_send_is_an_error_that_names_it() {
             error.to_string().starts_with("100 sends to rank 1")
                 && error.to_string().contains("UNISONO_MAX_UNMATCHED")
         );
+        // A short send that leaves at once is not held against the limit, in any form.
+        unisono::future::block_on(endpoint.send_async::<u8>(1, 98, &[]))?;
         endpoint.send::<u8>(1, 99, &[])?;
         Ok(endpoint.wait_all(sends).map(drop)?)
     });

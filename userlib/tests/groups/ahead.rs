@@ -118,12 +118,12 @@ fn a_member_that_runs_ahead_of_one_that_has_gone_is_soon_told() {
             let copy = group.duplicate();
             copy.barrier()?;
             if group.rank() == Rank(1) {
-                return Ok(if !says_so {
-                    std::mem::forget(copy)
-                });
+                if !says_so {
+                    std::mem::forget(copy);
+                }
+                return Ok(());
             }
-            let outcomes = (0..9).map(|_| copy.run_ahead(Call::broadcast(0, &mut [0u8])));
-            let last = outcomes.last().expect("there are nine");
+            let [.., last] = [(); 9].map(|()| copy.run_ahead(Call::broadcast(0, &mut [0u8])));
             assert!(matches!(last, Err(Error::MemberLeft(Rank(1)) | Error::PeerGone { .. })));
             Ok(())
         });

@@ -5,7 +5,7 @@ use std::ops::Range;
 use unisono::group::{Concatenation, Op, Operator, packed};
 use unisono::{Group, Rank, Result};
 
-const LENGTHS: [usize; 9] = [0, 1, 2, 3, 17, 1023, 1025, 20_000, 150_001];
+const LENGTHS: [usize; 10] = [0, 1, 2, 3, 17, 1023, 1025, 2049, 20_000, 150_001];
 
 /// What `from` has for `to`.
 fn data(from: u32, to: u32, len: usize) -> Vec<u32> {

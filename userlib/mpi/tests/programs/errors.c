@@ -48,6 +48,9 @@ static void bad_collectives(void) {
     FAILS(MPI_ERR_ARG, MPI_Allgatherv(numbers, 1, MPI_INT, numbers, NULL, NULL, MPI_INT, WORLD));
     FAILS(MPI_ERR_TOPOLOGY, MPI_Neighbor_allgather(numbers, 1, MPI_INT, numbers, 1, MPI_INT, WORLD));
     if (ranks > 1) FAILS(MPI_ERR_NOT_SAME, MPI_Allreduce(MPI_IN_PLACE, numbers, 1 + me % 2, MPI_INT, MPI_SUM, WORLD));
+    /* Each takes itself for the root and may run ahead, so either call tells it. */
+    int at_once = MPI_Bcast(numbers, 1, MPI_INT, me, WORLD), later = MPI_Barrier(WORLD);
+    if (ranks > 1) FAILS(MPI_ERR_NOT_SAME, at_once + later);
 }
 
 static void bad_objects(void) {
