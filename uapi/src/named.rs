@@ -67,6 +67,8 @@ pub enum PeerNews {
     Came {
         /// The rank.
         rank: Rank,
+        /// Its ticket's, which orders a named job's holders. Otherwise 0.
+        epoch: u64,
         /// The way to it.
         card: Card,
         /// Whether it is on the hearer's host.

@@ -136,7 +136,7 @@ impl Job {
         self.guests.joined.insert(guest);
         self.present.insert(guest);
         let about = self.hosts[index].site.as_ref().map(|site| site.host.clone());
-        let message = ToRank::Peer(PeerNews::Came { rank: guest, card, is_near: false });
+        let message = ToRank::Peer(PeerNews::Came { rank: guest, epoch: 0, card, is_near: false });
         self.publish(News { message, about });
     }
 

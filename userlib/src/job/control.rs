@@ -232,7 +232,7 @@ impl Control {
         match message {
             Ok(ToRank::Names(news)) => engine.core.names.hear(news),
             Ok(ToRank::Left(rank, departure)) => engine.peer_left(rank, departure.into()),
-            Ok(ToRank::Peer(PeerNews::Came { rank, card, is_near })) => {
+            Ok(ToRank::Peer(PeerNews::Came { rank, card, is_near, .. })) => {
                 if engine.core.expect_guest(rank) {
                     self.geography.receive(engine, rank, &card, is_near);
                     agent.line().send(&FromRank::Met(rank));

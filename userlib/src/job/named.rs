@@ -136,8 +136,8 @@ impl NamedJob {
 #[derive(Debug)]
 pub struct Roll {
     rank: Rank,
-    /// The incarnation of each rank's latest holder.
-    holders: HashMap<Rank, u64>,
+    /// The epoch and incarnation of each rank's latest holder.
+    holders: HashMap<Rank, (u64, u64)>,
     /// Every incarnation ever met. Meeting one again would use its keys' nonces again.
     met: HashSet<u64>,
     needs_queue: bool,
@@ -154,12 +154,13 @@ impl Roll {
     pub fn hear(&mut self, news: PeerNews, engine: &mut Engine<Lanes>, geography: &mut Geography) {
         match news {
             PeerNews::Gateways(gateways) => geography.hear_of_gateways(gateways),
-            PeerNews::Came { rank, card, is_near } => {
+            PeerNews::Came { rank, epoch, card, is_near } => {
                 let is_peer = rank != self.rank && engine.core.check_rank(rank).is_ok();
-                if !is_peer || !self.met.insert(card.incarnation) {
+                if !is_peer
+                    || !self.seat(rank, (epoch, card.incarnation), engine.core.presence(rank))
+                {
                     return;
                 }
-                self.holders.insert(rank, card.incarnation);
                 match engine.core.presence(rank) {
                     Presence::Awaited => {}
                     Presence::Gone => engine.peer_left(rank, Gone::Disconnected),
@@ -170,11 +171,23 @@ impl Roll {
                 geography.receive(engine, rank, &card, is_near);
             }
             PeerNews::Went { rank, incarnation, departure } => {
-                if self.holders.get(&rank) == Some(&incarnation) {
+                if self.holders.get(&rank).is_some_and(|holder| holder.1 == incarnation) {
                     engine.peer_left(rank, departure.into());
                 }
             }
         }
+    }
+
+    /// Makes `holder` the rank's, unless it is old news: a restarted daemon tells of all that it
+    /// learns, even of those that went before this process came. Only a holder that is present
+    /// stands in the way, as a slow clock can order a newcomer before one that is long gone.
+    fn seat(&mut self, rank: Rank, holder: (u64, u64), sitting: Presence) -> bool {
+        let is_earlier = self.holders.get(&rank).is_some_and(|latest| holder < *latest);
+        let is_news = !(is_earlier && sitting == Presence::Present) && self.met.insert(holder.1);
+        if is_news {
+            self.holders.insert(rank, holder);
+        }
+        is_news
     }
 
     /// The daemon has answered a request for a queue. Only once a peer on another host has come is
@@ -189,5 +202,21 @@ impl Roll {
             None => {}
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn late_news_of_an_earlier_holder_does_not_unseat_the_present_one() {
+        let (mut roll, rank) = (Roll::new(Rank(0), &Settings::default()), Rank(1));
+        assert!(roll.seat(rank, (200, 7), Presence::Awaited));
+        assert!(!roll.seat(rank, (100, 9), Presence::Present));
+        assert!(!roll.seat(rank, (200, 7), Presence::Present));
+        assert!(roll.seat(rank, (300, 3), Presence::Present));
+        assert!(!roll.seat(rank, (200, 7), Presence::Gone), "its keys would be used again");
+        assert!(roll.seat(rank, (50, 4), Presence::Gone), "its host's clock is slow");
     }
 }

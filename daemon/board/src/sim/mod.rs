@@ -74,6 +74,8 @@ pub struct Report {
     pub submitted: u32,
     /// Tasks whose every subtask has its result on the board.
     pub solved: u32,
+    /// Tasks with a subtask under which so many workers died that a leader may give it up.
+    pub deadly: u32,
     /// Tasks solved by their deadline.
     pub on_time: u32,
     /// `useful_s` over the sum of `useful_s`, `dispatching_s`, `idle_s` and `lost_s`.

@@ -7,10 +7,10 @@ use crate::board::Effects;
 use crate::message::{Address, BoardId, ToBoard};
 use crate::record::{Change, Ending, Outcome, State};
 use crate::task::{Task, TaskId};
-use crate::worker::{Action, Event, RunId};
+use crate::worker::{Action, Event, MOST_LOSSES, RunId};
 use crate::{BEAT, Board, Time, Worker};
 use fastrand::Rng;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
@@ -71,6 +71,8 @@ pub struct World {
     counts: [u32; 4],
     last_news: Time,
     deaths: Vec<(Time, u32)>,
+    /// How many of them each subtask's runs have had.
+    deaths_under: BTreeMap<(TaskId, u32), u32>,
     outages: Vec<Time>,
 }
 
@@ -113,6 +115,7 @@ impl World {
             counts: [0; 4],
             last_news: START,
             deaths: Vec::new(),
+            deaths_under: BTreeMap::new(),
             outages: Vec::new(),
         };
         // No schedule ends before this, so every failure falls within the run.
@@ -186,7 +189,11 @@ impl World {
             Happening::Death(worker) => {
                 let host = &mut self.hosts[worker as usize];
                 host.worker = None;
-                host.run.take().into_iter().for_each(|(_, span)| self.ledger.on_end(span, false));
+                if let Some((_, span)) = host.run.take() {
+                    let Span { task, index, .. } = self.ledger.spans[span];
+                    *self.deaths_under.entry((task, index)).or_default() += 1;
+                    self.ledger.on_end(span, false);
+                }
                 self.ledger.set(worker as usize, Doing::Dead);
                 self.deaths.push((now, worker));
             }
@@ -331,10 +338,13 @@ impl World {
         };
         let (useful_s, lost_s) = (time_on(true), time_on(false));
         let share = |idle_s| useful_s / (useful_s + totals.dispatching + idle_s + lost_s);
+        let deadly = self.deaths_under.iter().filter(|(_, deaths)| **deaths >= MOST_LOSSES);
+        let deadly: BTreeSet<_> = deadly.map(|((task, _), _)| task).collect();
         let [submitted, solved, on_time, _] = self.counts;
         let report = Report {
             submitted,
             solved,
+            deadly: deadly.len() as u32,
             on_time,
             useful_share: share(totals.idle_beside_ready),
             useful_s,

@@ -19,7 +19,7 @@ use std::time::Duration;
 /// A community plans to be done in this share of the time that is left.
 const MARGIN: f64 = 0.8;
 /// A subtask fails once this many workers have fallen silent under it, as it may be what kills them.
-const MOST_LOSSES: u32 = 5;
+pub const MOST_LOSSES: u32 = 5;
 
 /// A member's run of one subtask.
 struct Hand {

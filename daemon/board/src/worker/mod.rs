@@ -8,6 +8,8 @@ mod poster;
 mod ready;
 mod search;
 
+pub(crate) use community::MOST_LOSSES;
+
 use crate::message::*;
 use crate::record::Outcome;
 use crate::task::{Setting, Subtask, TaskId};

@@ -145,7 +145,11 @@ impl<'a> Matrix<'a> {
         let numbers = table.numbers(self.rows.iter().flat_map(|row| row.cells().skip(first)));
         for (index, row) in self.rows.iter().enumerate() {
             row.check_width(first + names.len())?;
-            let from = if self.has_labels { row.name(0, "row's node")? } else { &names[index] };
+            let from = match names.get(index) {
+                _ if self.has_labels => row.name(0, "row's node")?,
+                Some(name) => name,
+                None => return Err(row.error("the matrix has more rows than its header has nodes")),
+            };
             if index + 1 == self.rows.len() && is_total(from) {
                 break;
             }

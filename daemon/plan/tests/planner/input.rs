@@ -50,6 +50,12 @@ fn numbers_alone_are_a_matrix_only_where_they_cannot_be_rows() {
 }
 
 #[test]
+fn a_matrix_with_more_rows_than_names_is_refused() {
+    let refusal = read("7;\n5;\n6;\n1;2\n1;2;3;4\n");
+    assert!(refusal.contains("more rows than its header has nodes"), "{refusal}");
+}
+
+#[test]
 fn a_number_that_reads_two_ways_follows_the_file_or_is_refused() {
     assert_eq!(read("a,b,\"1,250\""), "a>b=1250");
     assert_eq!(read("a,b,1.250"), "a>b=1.25");

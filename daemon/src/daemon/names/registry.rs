@@ -217,7 +217,7 @@ impl Registry {
             news.push(PeerNews::Gateways(gateways.clone()));
         }
         for (&Seat { ticket, tenure, ref card }, is_near) in seats {
-            let Ticket { rank, incarnation, .. } = ticket;
+            let Ticket { rank, epoch, incarnation, .. } = ticket;
             if rank == own.rank && order(&ticket) > order(&own) {
                 return Err(Reason::Replaced.because(format_args!(
                     "a later process has taken rank {rank} of the job {:?}",
@@ -228,7 +228,7 @@ impl Registry {
             if told.get(&rank).is_none_or(|(latest, _)| order(latest) < order(&ticket)) {
                 told.insert(rank, (ticket, false));
                 if tenure == Tenure::Held || !is_new {
-                    news.push(PeerNews::Came { rank, card: card.clone(), is_near });
+                    news.push(PeerNews::Came { rank, epoch, card: card.clone(), is_near });
                 }
             }
             if let Tenure::Over(departure) = tenure
