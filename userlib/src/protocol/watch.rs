@@ -1,8 +1,9 @@
 //! Tells the transport which peers the waits depend on, so that their loss ends those waits even
 //! where no launcher tells of it.
 
-use super::Engine;
 use super::op::State;
+use super::{Core, Engine};
+use crate::Gone;
 use unisono_drivers::{Nanos, Transport};
 use unisono_uapi::Rank;
 
@@ -15,6 +16,28 @@ const MOST_WATCHED_FOR_ANY: u32 = 32;
 /// A dead peer's sockets close before word of its death comes. A wildcard receive waits so long for
 /// that word before it takes being alone for a deadlock.
 const LONGEST_DOUBT: Nanos = 500_000_000;
+/// In a named job that word may never come, as a daemon forgets it in a partition or a restart. After
+/// so long the peer counts as failed, which ends wildcard waits and frees its locks.
+const LONGEST_UNEXPLAINED: Nanos = 5_000_000_000;
+
+impl Core {
+    /// Stops waiting to hear how peers have ended, once it is time.
+    pub(super) fn settle_doubts(&mut self, now: Nanos) {
+        let longest = match self.is_open {
+            true => LONGEST_UNEXPLAINED,
+            false if self.others_alive == 0 => LONGEST_DOUBT,
+            false => return,
+        };
+        for index in 0..self.peers.len() {
+            let doubt = &mut self.peers[index].in_doubt_until;
+            *doubt = doubt.map(|until| if until == 0 { now + longest } else { until });
+            if doubt.take_if(|until| now >= *until).is_some() && self.is_open {
+                let cause = Gone::Broken("it has ended, and no daemon has said how".into());
+                self.peer_gone(Rank(index as u32), cause);
+            }
+        }
+    }
+}
 
 impl<T: Transport> Engine<T> {
     pub(super) fn watch_peers(&mut self) {
@@ -24,10 +47,7 @@ impl<T: Transport> Engine<T> {
         }
         core.next_watch = now
             + (core.ops.len() as Nanos * ROUND_PER_OPERATION).clamp(SHORTEST_ROUND, LONGEST_ROUND);
-        for peer in core.peers.iter_mut().take_while(|_| core.others_alive == 0) {
-            let until = |until| if until == 0 { now + LONGEST_DOUBT } else { until };
-            peer.in_doubt_until = peer.in_doubt_until.map(until).filter(|&until| now < until);
-        }
+        core.settle_doubts(now);
         let sources = core.ops.iter().filter_map(|(_, op)| match op.state {
             State::Done(_) => None,
             State::Posted(slot) => Some(core.posted.pattern(slot).source()),

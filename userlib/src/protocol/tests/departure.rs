@@ -2,7 +2,7 @@
 
 use crate::matching::{Key, Pattern};
 use crate::protocol::{Engine, Mode, Region, Ripeness};
-use crate::{Any, Context, Gone, Label, Rank, Tag};
+use crate::{Any, Context, Error, Gone, Label, Rank, Tag};
 use unisono_uapi::frame::EAGER_LIMIT;
 
 const SENDER: Rank = Rank(0);
@@ -51,5 +51,26 @@ fn a_mailbox_gets_a_prefix_of_the_letters_of_a_sender_that_dies() {
         };
         assert_eq!(lengths_in(1), [10, 13][..1 + usize::from(is_replaced)]);
         assert_eq!(lengths_in(2), [12]);
+    }
+}
+
+#[test]
+fn in_a_named_job_an_end_that_nobody_explains_fails_a_wildcard_wait() {
+    const SECOND: u64 = 1_000_000_000;
+    for (word, is_replaced) in [(None, false), (Some(Gone::Closed), false), (None, true)] {
+        let (mut reader, any) = (Engine::of(READER), Pattern::new(Any.into(), Any.into()));
+        reader.core.is_open = true;
+        reader.peer_left(SENDER, Gone::Disconnected);
+        [1, 5].into_iter().for_each(|time| reader.core.settle_doubts(time * SECOND));
+        assert!(reader.core.doom(any, true).is_none());
+        let is_unexplained = word.is_none() && !is_replaced;
+        word.into_iter().for_each(|cause| reader.peer_left(SENDER, cause));
+        if is_replaced {
+            reader.peer_came(SENDER, 100);
+        }
+        reader.core.settle_doubts(6 * SECOND);
+        let names_it =
+            matches!(reader.core.doom(any, true), Some(Error::PeerGone { rank: SENDER, .. }));
+        assert_eq!(names_it, is_unexplained);
     }
 }
