@@ -87,6 +87,8 @@ impl Board {
                 }
                 self.entries.insert(entry.id, entry.clone());
             }
+            // A task that has ended stays so, in whichever order a store gives its records.
+            Change::Task(id, _) if self.entry(*id).is_some_and(|it| it.ended.is_some()) => {}
             Change::Task(id, task) => {
                 let (progress, recorded) = (Progress::new(task)?, Vec::new());
                 self.open.insert(

@@ -123,3 +123,14 @@ fn a_stored_task_is_not_held_to_todays_limits() {
     bench.restart();
     assert!(matches!(bench.ask(1, ToBoard::Claim(ID)), Some(FromBoard::Granted(_))));
 }
+
+#[test]
+fn a_task_whose_record_follows_its_end_is_not_offered_again() {
+    let mut bench = Bench::with(task("", &["name = 'a'"]));
+    let mut entry = bench.board.entry(ID).unwrap().clone();
+    entry.ended = Some(seconds(1));
+    bench.effects.changes.retain(|change| matches!(change, Change::Task(..)));
+    bench.effects.changes.insert(0, Change::Entry(entry));
+    bench.restart();
+    assert!(matches!(bench.ask(1, ToBoard::Claim(ID)), Some(FromBoard::Closed(ID))));
+}
