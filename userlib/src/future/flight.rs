@@ -71,7 +71,9 @@ impl Visit<'_> {
     /// Starts a long send to this host in a library buffer, which the receiver takes over. That
     /// copy is then the only one until the receiver's own.
     fn launch_in_buffer(&mut self, key: Key, bytes: &[u8]) -> Result<Option<Flight>> {
-        let is_worth_it = bytes.len() > EAGER_LIMIT && self.transport.shares_memory(key.peer);
+        let is_worth_it = bytes.len() > EAGER_LIMIT
+            && self.core.check_rank(key.peer).is_ok()
+            && self.transport.shares_memory(key.peer);
         let Some(Ok(block)) = is_worth_it.then(|| self.core.heap.alloc(bytes.len())) else {
             return self.launch_send(key, &mut Cargo::new(bytes, false));
         };

@@ -119,6 +119,17 @@ fn a_misfit_stays_queued_and_a_bad_rank_is_named() {
     });
 }
 
+#[test]
+fn a_long_send_to_no_rank_is_an_error_on_every_driver() {
+    for settings in each_way() {
+        run_with(2, &settings, |endpoint| {
+            let sent = finish(endpoint.send_async(7, 0, &payload(1 << 20)));
+            assert!(matches!(sent, Err(Error::NoSuchRank { .. })));
+            Ok(())
+        });
+    }
+}
+
 /// Polls `future` a few times, and then drops or forgets it.
 fn try_briefly<F: Future>(rng: &mut fastrand::Rng, future: F) -> Option<F::Output> {
     let mut future = Box::pin(future);
