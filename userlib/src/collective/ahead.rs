@@ -4,7 +4,7 @@
 //! rounds stay open, and bound how far ahead it gets.
 
 use super::circle::{Circle, End, Route, WOKEN_BY_EACH};
-use super::on_board::{Scheme, entries};
+use super::on_board::{Scheme, check_round};
 use super::pile::Pile;
 use super::quick::Linger;
 use super::work::Work;
@@ -44,10 +44,10 @@ impl Work<'_> {
         (sources.len() + 1 < self.size as usize).then_some(sources)
     }
 
-    /// The longest stream that this member gives or takes, if a root has declared `declared`.
+    /// The longest stream that this member gives or takes, by its own arguments.
     #[inline(always)]
-    fn longest_stream(&self, declared: usize) -> usize {
-        self.stream_len(self.root, declared).max(self.stream_len(self.own, self.declared))
+    fn longest_stream(&self) -> usize {
+        self.stream_len(self.root, self.declared).max(self.stream_len(self.own, self.declared))
     }
 }
 
@@ -62,7 +62,7 @@ impl Task {
             (Scheme::Streams, Verb::ScatterVarying) => {
                 board.entry(round, work.root as usize).1 <= board.area_bytes() as u64
             }
-            (Scheme::Streams, _) => work.longest_stream(work.declared) <= board.area_bytes(),
+            (Scheme::Streams, _) => work.longest_stream() <= board.area_bytes(),
             _ => false,
         }
     }
@@ -105,7 +105,7 @@ impl Circle {
     ) -> bool {
         let work = &task.work;
         if !(work.few_sources().is_some_and(|sources| sources.is_empty())
-            && work.is_carried(work.longest_stream(work.declared))
+            && work.is_carried(work.longest_stream())
             && core.switchboard.is_leaf(self.id))
         {
             return false;
@@ -156,12 +156,11 @@ impl Circle {
         }
         let Claim { operation, signature, declared } = self.claims[slot(self.taken)];
         let (round, size) = (self.taken, self.circuit.size());
-        let dissent = match &self.route {
+        let verdict = match &self.route {
             Route::Board(board) if board.is_complete(round, &mut self.seen) => {
                 self.seen = 0;
                 self.wake(board, WOKEN_BY_EACH, core);
-                (!board.all_say(round, 0..size as usize, signature, declared))
-                    .then(|| disagreement::among(operation, entries(board, round, size)))
+                check_round(operation, (board, round, size), signature, declared)
             }
             Route::Board(board) => {
                 self.end = self.end.or_else(|| self.loss_on(board, core).map(End::Lost));
@@ -169,7 +168,7 @@ impl Circle {
             }
             _ => match core.switchboard.result(self.id, round) {
                 Some(Ok(result)) => {
-                    disagreement::check(operation, bundle::runs(result), signature, declared).err()
+                    disagreement::check(operation, bundle::runs(result), signature, declared)
                 }
                 failure => {
                     self.end = self.end.or(failure.and_then(Result::err).map(End::Lost));
@@ -177,7 +176,7 @@ impl Circle {
                 }
             },
         };
-        if let Some(error) = dissent {
+        if let Err(error) = verdict {
             self.end = self.leaver(round, core).map(End::Left);
             self.late_error.get_or_insert_with(|| error.into());
         }

@@ -45,11 +45,25 @@ fn rounds_for(len: usize, chunk: usize) -> u64 {
 }
 
 /// What each member has posted for a complete round, without its data.
-pub fn entries(board: &Board, round: u64, size: u32) -> impl Iterator<Item = Run<'static>> {
+fn entries(board: &Board, round: u64, size: u32) -> impl Iterator<Item = Run<'static>> {
     (0..size).map(move |member| {
         let (signature, declared) = board.entry(round, member as usize);
         Run { members: member..member + 1, signature, declared, is_overlaid: false, body: &[] }
     })
+}
+
+/// [`disagreement::check`] for a complete round of a board, which is quicker to ask than to list.
+#[inline(always)]
+pub fn check_round(
+    operation: u64,
+    (board, round, size): (&Board, u64, u32),
+    signature: Signature,
+    declared: Option<u64>,
+) -> Result<()> {
+    match board.all_say(round, 0..size as usize, signature, declared) {
+        true => Ok(()),
+        false => Err(disagreement::among(operation, entries(board, round, size))),
+    }
 }
 
 impl Task {
@@ -170,10 +184,8 @@ impl Task {
     #[inline(always)]
     pub fn read(&mut self, board: &Board, round: u64, scratch: &mut Pile) -> Result<()> {
         let (size, signature) = (self.work.size, self.work.signature);
-        if self.taken == 0
-            && !board.all_say(round, 0..size as usize, signature, self.agreed_length())
-        {
-            return Err(disagreement::among(self.number, entries(board, round, size)));
+        if self.taken == 0 {
+            check_round(self.number, (board, round, size), signature, self.agreed_length())?;
         }
         self.take_in(board, round, 0..size, scratch);
         Ok(())

@@ -6,9 +6,8 @@ use crate::sim::{Report, Scenario};
 #[track_caller]
 fn solve(scenario: Scenario) -> Report {
     let report = scenario.run().unwrap().report;
-    let is_whole =
-        report.submitted == scenario.tasks && report.solved + report.deadly >= scenario.tasks;
-    assert!(is_whole, "{scenario:?}\n{report:?}");
+    let counts = [report.submitted, report.solved];
+    assert_eq!(counts, [scenario.tasks; 2], "{scenario:?}\n{report:?}");
     report
 }
 
@@ -19,7 +18,7 @@ fn time_is_well_used_and_deadlines_are_met_at_every_size() {
     for (workers, boards, tasks) in sizes {
         for (fail, least) in [(0.0, 0.97), (0.1, 0.94)] {
             let report = solve(Scenario { fail, ..Scenario::new(workers, boards, tasks) });
-            assert!(report.solved == tasks && report.useful_share >= least, "{report:?}");
+            assert!(report.useful_share >= least, "{report:?}");
             assert!(workers < 100 || report.on_time * 100 >= tasks * 95, "{report:?}");
             assert_eq!(report.workers_failed, (f64::from(workers) * fail) as u32);
             assert_eq!(report.boards_restarted > 0, fail > 0.0);
@@ -41,9 +40,10 @@ fn the_share_charges_for_delays_and_for_lost_work() {
     assert!(failing.useful_s == near.useful_s && failing.lost_s > 20.0, "{failing:?}");
 }
 
-fn any_mix(seed: u64) -> Scenario {
+/// So many workers may die in it that a subtask is given up.
+fn run_any_mix(seed: u64) -> Report {
     let mut rng = fastrand::Rng::with_seed(seed);
-    Scenario {
+    let scenario = Scenario {
         fail: rng.f64() * 0.7,
         slow: rng.f64() * 0.3,
         loss: rng.f64() * 0.3,
@@ -51,20 +51,25 @@ fn any_mix(seed: u64) -> Scenario {
         delay: std::time::Duration::from_millis(rng.u64(1..=100)),
         seed,
         ..Scenario::new(rng.u32(1..40), rng.u32(1..5), rng.u32(1..6))
-    }
+    };
+    let report = scenario.run().unwrap().report;
+    let is_whole =
+        report.submitted == scenario.tasks && report.solved + report.deadly >= scenario.tasks;
+    assert!(is_whole, "{scenario:?}\n{report:?}");
+    report
 }
 
 #[test]
 fn every_task_is_solved_once_under_any_mix_of_faults_and_a_seed_repeats() {
     let seeds = std::env::var("UNISONO_TEST_SEEDS").map_or(100, |count| count.parse().unwrap());
     for seed in 0..seeds {
-        let report = solve(any_mix(seed));
-        assert!(seed % 10 != 0 || solve(any_mix(seed)) == report);
+        let report = run_any_mix(seed);
+        assert!(seed % 10 != 0 || run_any_mix(seed) == report);
     }
 }
 
 #[test]
 fn a_subtask_under_which_five_workers_have_died_fails_only_its_own_task() {
-    let report = solve(any_mix(6287));
+    let report = run_any_mix(6287);
     assert_eq!([report.submitted, report.solved, report.deadly], [3, 2, 1]);
 }
